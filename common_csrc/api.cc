@@ -1,0 +1,370 @@
+// The C ABI: turns arguments into a checked Job, and hands it to the device's back end.
+#include <atomic>
+
+#include "checks.h"
+#include "fp8_checks.h"
+#include "job.h"
+
+namespace twinstep {
+namespace {
+
+thread_local std::string last_error;
+std::atomic<const Backend*> host_override{nullptr};
+
+template <class Body>
+ts_status guarded(Body body) noexcept {
+  try {
+    body();
+    return TS_OK;
+  } catch (const Refusal& error) {
+    last_error = error.what();
+    return TS_REFUSED;
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return TS_FAILED;
+  }
+}
+
+const Backend& backend_for(int device) {
+  if (device == TS_HOST) {
+    const Backend* other = host_override.load();
+    return other != nullptr ? *other : cpu_backend();
+  }
+  if (device < 0) refuse("the tensors are on ", device_name(device));
+#ifdef TS_WITH_CUDA
+  return cuda_backend();
+#else
+  throw std::runtime_error(
+      "got a GPU tensor, but this twinstep was built without CUDA. Put nvcc on the PATH or set "
+      "CUDA_HOME, then run in its source folder: TWINSTEP_CUDA=1 pip install --force-reinstall "
+      "--no-deps --no-cache-dir .");
+#endif
+}
+
+// Byte offsets of the parts of a workspace.
+struct WorkspaceLayout {
+  int64_t decisions, entry_sums, tile_sums, end;
+
+  WorkspaceLayout(int64_t entries, int64_t rows, int64_t tiles)
+      : decisions(kTablePrefix + entries * sizeof(Entry) + rows * sizeof(Row)),
+        entry_sums(decisions + entries * sizeof(Decision)),
+        tile_sums(entry_sums + entries * sizeof(double)),
+        end(tile_sums + tiles * sizeof(double)) {}
+};
+
+// Builds a Job in storage that each thread keeps, so that a steady step allocates nothing.
+class JobBuilder {
+ public:
+  Job job{};
+  std::vector<Entry>& entries = storage<Entry>();
+  std::vector<Row>& rows = storage<Row>();
+  const int device;
+
+  JobBuilder(const ts_pass& pass, Action action, double norm_type, int64_t scopes = 1)
+      : device(pass.workspace.device), pass_(pass), backend_(backend_for(device)) {
+    if (pass.phases & ~(TS_MEASURE | TS_DECIDE | TS_APPLY)) refuse("unknown phases ", pass.phases);
+    if ((pass.phases & TS_APPLY) && (action == Action::kNorm || action == Action::kUnscale)) {
+      refuse("this operation has no apply phase");
+    }
+    if (!(norm_type > 0)) refuse("norm_type must be positive, got ", norm_type);
+    if (scopes < 1 || scopes > INT32_MAX) refuse("scopes must be positive, got ", scopes);
+    if (pass.sums.numel > INT32_MAX) refuse("sums has too many cells: ", pass.sums.numel);
+    job.action = action;
+    job.phases = pass.phases;
+    job.norm_type = norm_type;
+    job.scopes = scopes;
+    job.cells = pass.sums.numel;
+    const int64_t least = scopes + (action == Action::kAdam ? 0 : pass.grads.size);
+    job.sums = checked_array<double>(pass.sums, "sums", device, {TS_FLOAT64}, least);
+    job.norms =
+        checked_array<void>(pass.norms, "norms", device, {TS_FLOAT32, TS_FLOAT64}, job.cells);
+    job.double_norms = pass.norms.dtype == TS_FLOAT64;
+
+    entries.assign(pass.grads.size, Entry{});
+    rows.clear();
+    for (int64_t i = 0; i < pass.grads.size; ++i) {
+      const ts_tensor& grad = pass.grads.items[i];
+      check_tensor(grad, {"grads", i}, device, kFloats);
+      Entry& entry = entries[i];
+      entry.grad = grad.data;
+      entry.numel = grad.numel;
+      entry.first_tile = job.tile_count;
+      entry.slot = i;
+      entry.counted = 1;
+      entry.format.grad = grad.dtype;
+      job.tile_count += tiles_in(grad.numel);
+      job.element_count += grad.numel;
+    }
+    if (action == Action::kClip || action == Action::kUnscale) check_disjoint(pass.grads, "grads");
+  }
+
+  void add_row(const ts_settings& s, uintptr_t rate = 0) {
+    if (!(s.clip_limit >= 0)) refuse("the clip limit must be at least 0, got ", s.clip_limit);
+    if (!(s.clip_eps >= 0)) refuse("the clip eps must be at least 0, got ", s.clip_eps);
+    rows.push_back({s, rate});
+  }
+
+  void use_scaler(const ts_tensor& scale, const ts_tensor& verdict) {
+    job.scale = {checked_scalar<void>(scale, "scale", device, {TS_FLOAT32}), TS_FLOAT32};
+    job.verdict = checked_scalar<double>(verdict, "verdict", device, {TS_FLOAT64});
+  }
+
+  void run() {
+    job.entries = entries.data();
+    job.entry_count = entries.size();
+    job.rows = rows.data();
+    job.row_count = rows.size();
+    const WorkspaceLayout layout(job.entry_count, job.row_count, job.tile_count);
+    char* base =
+        checked_array<char>(pass_.workspace, "workspace", device, {TS_INT64}, layout.end / 8);
+    job.table = base;
+    job.decisions = reinterpret_cast<Decision*>(base + layout.decisions);
+    job.entry_sums = reinterpret_cast<double*>(base + layout.entry_sums);
+    job.tile_sums = reinterpret_cast<double*>(base + layout.tile_sums);
+    if (job.phases != 0) backend_.run({device, pass_.context}, job);
+  }
+
+ private:
+  template <class T>
+  static std::vector<T>& storage() {
+    thread_local std::vector<T> items;
+    return items;
+  }
+
+  const ts_pass& pass_;
+  const Backend& backend_;
+};
+
+void add_adam_rows(JobBuilder& builder, const ts_adam_args& args) {
+  const auto [settings, count] = checked_rows<ts_settings>(args.settings, "settings", TS_FLOAT64);
+  if (args.rates.size != 0 && args.rates.size != count) {
+    refuse("got ", args.rates.size, " rates for ", count, " rows of settings");
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    uintptr_t rate = 0;
+    if (args.rates.size != 0 && args.rates.items[i].numel != 0) {
+      const ts_tensor& t = args.rates.items[i];
+      void* data = checked_scalar<void>(t, {"rates", i}, builder.device, {TS_FLOAT32, TS_FLOAT64});
+      rate = reinterpret_cast<uintptr_t>(data) + (t.dtype == TS_FLOAT64);
+    }
+    builder.add_row(settings[i], rate);
+  }
+}
+
+// Where a plan says that some state lies, if it does lie inside one of the buffers.
+struct Region {
+  void* data;
+  int dtype;
+
+  Region(ts_list buffers, int64_t index, int64_t offset, int64_t length, int64_t align, Name name) {
+    if (index < 0 || index >= buffers.size || offset < 0 ||
+        offset > buffers.items[index].numel - length) {
+      refuse(name, " puts state outside the buffers");
+    }
+    dtype = buffers.items[index].dtype;
+    data = static_cast<char*>(buffers.items[index].data) + offset * size_of(dtype);
+    if (length != 0 && reinterpret_cast<uintptr_t>(data) & (align - 1)) {
+      refuse(name, " puts state at an address that is not aligned to ", align, " bytes");
+    }
+  }
+};
+
+void bind_state(Entry& entry, const ts_plan_row& plan, ts_list buffers, Name name) {
+  const bool half = size_of(plan.weight_dtype) == 2;
+  const bool known_master = plan.master == TS_NO_MASTER ||
+                            (plan.master == TS_FULL_MASTER && half) ||
+                            ((plan.master == TS_REMAINDER || plan.master == TS_STOCHASTIC) &&
+                             plan.weight_dtype == TS_BFLOAT16);
+  if (!known_master)
+    refuse(name, " asks for a master that ", dtype_name(plan.weight_dtype), " lacks");
+
+  const Region header(buffers, plan.header_buffer, plan.header_offset, TS_HEADER_WORDS, 8, name);
+  const Region moments(buffers, plan.moments_buffer, plan.moments_offset,
+                       (plan.amsgrad ? 3 : 2) * padded(plan.numel), 16, name);
+  bool fits = header.dtype == TS_INT64 &&
+              (plan.weight_dtype == TS_FLOAT64
+                   ? moments.dtype == TS_FLOAT64
+                   : moments.dtype == TS_FLOAT32 || moments.dtype == TS_BFLOAT16);
+  if (master_bytes(plan.master) != 0) {
+    const Region master(buffers, plan.master_buffer, plan.master_offset, plan.numel, 16, name);
+    fits = fits && master.dtype == (plan.master == TS_FULL_MASTER ? TS_FLOAT32 : TS_INT16);
+    entry.master = master.data;
+  }
+  if (!fits) refuse(name, " puts state in a buffer of the wrong dtype");
+  entry.header = static_cast<Header*>(header.data);
+  entry.moments = moments.data;
+  entry.format.weight = plan.weight_dtype;
+  entry.format.moments = moments.dtype;
+  entry.format.master = plan.master;
+  entry.format.amsgrad = plan.amsgrad != 0;
+}
+
+void bind_weights(JobBuilder& builder, const ts_adam_args& args) {
+  const auto [plans, count] = checked_rows<ts_plan_row>(args.plan, "plan", TS_INT64);
+  if (args.weights.size != count || args.pass.grads.size != count) {
+    refuse("got ", args.weights.size, " weights and ", args.pass.grads.size, " grads for ", count,
+           " rows of the plan");
+  }
+  for (int64_t i = 0; i < args.buffers.size; ++i) {
+    check_tensor(args.buffers.items[i], {"buffers", i}, builder.device,
+                 {TS_FLOAT32, TS_INT64, TS_BFLOAT16, TS_FLOAT64, TS_INT16});
+  }
+  const auto below = [](int64_t index, int64_t size) { return index >= 0 && index < size; };
+  for (int64_t i = 0; i < count; ++i) {
+    const ts_tensor &weight = args.weights.items[i], &grad = args.pass.grads.items[i];
+    const ts_plan_row& plan = plans[i];
+    check_tensor(weight, {"weights", i}, builder.device, kFloats);
+    if (grad.numel != weight.numel ||
+        !std::equal(grad.shape, grad.shape + grad.ndim, weight.shape, weight.shape + weight.ndim)) {
+      refuse(Name("grads", i), " must have shape ", shape_text(weight), ", got ", shape_text(grad));
+    }
+    if (weight.numel != plan.numel || weight.dtype != plan.weight_dtype ||
+        grad.dtype != plan.grad_dtype) {
+      refuse(Name("plan", i), " is for ", plan.numel, " ", dtype_name(plan.weight_dtype),
+             " weights and ", dtype_name(plan.grad_dtype), " gradients, got ", weight.numel, " ",
+             dtype_name(weight.dtype), " and ", dtype_name(grad.dtype));
+    }
+    if (!below(plan.slot, builder.job.cells - args.scopes) ||
+        !below(plan.row, builder.rows.size()) || !below(plan.scope, args.scopes)) {
+      refuse(Name("plan", i), " has a slot, row or scope out of range");
+    }
+    Entry& entry = builder.entries[i];
+    entry.weight = weight.data;
+    entry.slot = plan.slot;
+    entry.row = plan.row;
+    entry.scope = plan.scope;
+    entry.origin = plan.origin;
+    entry.counted = plan.counted != 0;
+    bind_state(entry, plan, args.buffers, {"plan", i});
+  }
+  check_disjoint(args.weights, "weights");
+}
+
+int64_t* checked_notice(const ts_tensor& notice) {
+  return checked_scalar<int64_t>(notice, "notice", TS_HOST, {TS_INT64});
+}
+
+}  // namespace
+
+void set_host_backend(const Backend* backend) { host_override = backend; }
+
+}  // namespace twinstep
+
+using namespace twinstep;
+
+int64_t ts_workspace_words(int64_t tensors, int64_t elements, int64_t rows) {
+  return WorkspaceLayout(tensors, rows, elements / kTile + tensors).end / 8;
+}
+
+ts_status ts_grad_norm(const ts_pass* pass, double norm_type) {
+  return guarded([&] { JobBuilder(*pass, Action::kNorm, norm_type).run(); });
+}
+
+ts_status ts_clip(const ts_pass* pass, double norm_type, double limit, double eps) {
+  return guarded([&] {
+    JobBuilder builder(*pass, Action::kClip, norm_type);
+    ts_settings settings{};
+    settings.clip_limit = limit;
+    settings.clip_eps = eps;
+    builder.add_row(settings);
+    builder.run();
+  });
+}
+
+ts_status ts_unscale(const ts_pass* pass, ts_tensor scale, ts_tensor verdict) {
+  return guarded([&] {
+    JobBuilder builder(*pass, Action::kUnscale, 2);
+    builder.use_scaler(scale, verdict);
+    builder.run();
+  });
+}
+
+ts_status ts_adam(const ts_adam_args* args) {
+  return guarded([&] {
+    JobBuilder builder(args->pass, Action::kAdam, 2, args->scopes);
+    add_adam_rows(builder, *args);
+    bind_weights(builder, *args);
+    builder.use_scaler(args->scale, args->verdict);
+    Job& job = builder.job;
+    job.found_inf = {checked_scalar<void>(args->found_inf, "found_inf", builder.device,
+                                          {TS_FLOAT32, TS_FLOAT64, TS_BOOL}),
+                     args->found_inf.dtype};
+    job.counters = checked_array<Counters>(args->counters, "counters", builder.device, {TS_INT64},
+                                           sizeof(Counters) / 8);
+    job.notice = checked_notice(args->notice);
+    if (args->present.dtype != TS_ABSENT) {
+      job.present =
+          checked_array<double>(args->present, "present", builder.device, {TS_FLOAT64}, job.cells);
+    }
+    job.stamp = args->stamp;
+    job.seed = args->seed;
+    builder.run();
+  });
+}
+
+ts_status ts_update_scale(ts_context context, ts_tensor state, ts_tensor scale, ts_tensor notice) {
+  return guarded([&] {
+    const Backend& backend = backend_for(state.device);
+    backend.update_scale({state.device, context},
+                         {checked_array<ts_scaler_state>(state, "state", state.device, {TS_FLOAT64},
+                                                         sizeof(ts_scaler_state) / 8),
+                          checked_array<float>(scale, "scale", state.device, {TS_FLOAT32}, 1),
+                          checked_notice(notice)});
+  });
+}
+
+ts_status ts_write(ts_context context, ts_tensor target, ts_tensor values, int64_t column) {
+  return guarded([&] {
+    const Backend& backend = backend_for(target.device);
+    auto* to = checked_array<uint64_t>(target, "target", target.device, {TS_INT64, TS_FLOAT64}, 1);
+    const auto* from = checked_array<uint64_t>(values, "values", TS_HOST, {target.dtype}, 1);
+    if (target.ndim != 2 || values.ndim != 2 || values.shape[0] != target.shape[0] || column < 0 ||
+        column > target.shape[1] - values.shape[1]) {
+      refuse("values of shape ", shape_text(values), " do not fit a target of shape ",
+             shape_text(target), " at column ", column);
+    }
+    backend.write({target.device, context},
+                  {to + column, from, values.shape[0], values.shape[1], target.shape[1]});
+  });
+}
+
+ts_status ts_fp8_quantize(const ts_fp8_cast* args, ts_tensor used_scale, ts_tensor history,
+                          ts_tensor spare) {
+  return guarded([&] {
+    const int device = used_scale.device;
+    const Backend& backend = backend_for(device);
+    Fp8Cast cast = checked_cast(*args, device);
+    cast.used_scale = checked_float(used_scale, "used_scale", device);
+    if (history.dtype != TS_ABSENT)
+      cast.record.history = checked_history(history, "history", device);
+    cast.record.spare = checked_scalar<float>(spare, "spare", device, {TS_FLOAT32});
+    check_apart({used_scale, args->codes, args->values, args->scale, history, spare});
+    backend.fp8_cast({device, args->context}, cast);
+  });
+}
+
+ts_status ts_fp8_dequantize(const ts_fp8_cast* args) {
+  return guarded([&] {
+    const int device = args->values.device;
+    const Backend& backend = backend_for(device);
+    const Fp8Cast cast = checked_cast(*args, device);
+    check_apart({args->values, args->codes, args->scale});
+    backend.fp8_cast({device, args->context}, cast);
+  });
+}
+
+ts_status ts_fp8_collect(ts_context context, ts_tensor amaxes, ts_list histories, ts_list spares) {
+  return guarded([&] {
+    const Backend& backend = backend_for(amaxes.device);
+    backend.fp8_collect({amaxes.device, context}, checked_collect(amaxes, histories, spares));
+  });
+}
+
+ts_status ts_fp8_update(const ts_fp8_update_args* args) {
+  return guarded([&] {
+    const Backend& backend = backend_for(args->amaxes.device);
+    backend.fp8_update({args->amaxes.device, args->context}, checked_update(*args));
+  });
+}
+
+const char* ts_last_error(void) { return last_error.c_str(); }

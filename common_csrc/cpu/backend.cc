@@ -1,0 +1,235 @@
+// The CPU back end: picks an instruction set, and shares the tiles out among threads.
+#include <algorithm>
+#include <atomic>
+#include <stdexcept>
+
+#include "../decide.h"
+#include "float_mode.h"
+#include "kernels.h"
+#include "pool.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace twinstep {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;
+};
+
+const std::vector<InstructionSet> supported = [] {
+  std::vector<InstructionSet> sets;
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  unsigned a, b, c, d;
+  const bool avx2 =
+      __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    sets.push_back({"avx512", &avx512_kernels});
+  }
+  if (avx2) sets.push_back({"avx2", &avx2_kernels});
+#endif
+  sets.push_back({"portable", &portable_kernels});
+  return sets;
+}();
+
+std::atomic<const InstructionSet*> chosen{&supported.front()};
+
+int useful_threads(int64_t elements, int threads) {
+  constexpr int64_t kElementsPerThread = 8 * kTile;  // less is not worth waking a thread
+  return std::clamp<int64_t>(elements / kElementsPerThread, 1, std::max(threads, 1));
+}
+
+// body(entry index, begin, end) over all elements, in ranges that start on tile edges.
+template <class Body>
+void for_each_range(const Job& job, int threads, Body body) {
+  constexpr int64_t kTasksPerThread = 8, kMostTiles = 128;
+  const int64_t useful = useful_threads(job.element_count, threads);
+  const int64_t grain =
+      std::clamp<int64_t>(job.tile_count / (useful * kTasksPerThread), 1, kMostTiles);
+  parallel_for(useful, (job.tile_count + grain - 1) / grain, [&](int64_t task) {
+    const int64_t first = task * grain, last = first + grain;
+    for (int64_t i = job.entry_of(first); i < job.entry_count; ++i) {
+      const Entry& entry = job.entries[i];
+      if (entry.first_tile >= last) break;
+      body(i, std::max<int64_t>(first - entry.first_tile, 0) * kTile,
+           std::min((last - entry.first_tile) * kTile, entry.numel));
+    }
+  });
+}
+
+// Combines value(0) .. value(count - 1) in the order that math/norm.h lays down.
+template <class Norm, class Value>
+double combine_list(Norm norm, int64_t count, Value value) {
+  double columns[kListColumns];
+  int used = static_cast<int>(std::min<int64_t>(count, kListColumns));
+  for (int i = 0; i < used; ++i) columns[i] = value(i);
+  for (int64_t i = used; i < count; ++i) {
+    columns[i % kListColumns] = norm.combine(columns[i % kListColumns], value(i));
+  }
+  for (int half = kListColumns / 2; used > 1; half /= 2) {
+    for (int i = half; i < used; ++i)
+      columns[i - half] = norm.combine(columns[i - half], columns[i]);
+    used = std::min(used, half);
+  }
+  return used ? columns[0] : 0;
+}
+
+template <class Norm>
+void gather_sums(const Job& job, Norm norm) {
+  std::fill_n(job.sums, job.cells, 0.0);
+  for (int64_t i = 0; i < job.entry_count; ++i) {
+    const Entry& entry = job.entries[i];
+    const double sum = combine_list(norm, tiles_in(entry.numel), [&](int64_t tile) {
+      return job.tile_sums[entry.first_tile + tile];
+    });
+    job.sums[job.scopes + entry.slot] = job.entry_sums[i] = counted_sum(entry, sum);
+  }
+  for (int64_t scope = 0; scope < job.scopes; ++scope) {
+    job.sums[scope] = combine_list(norm, job.entry_count, [&](int64_t i) {
+      return share_of_scope(job.entries[i], job.entry_sums[i], scope);
+    });
+  }
+}
+
+void measure(const Job& job, const Kernels& kernels, int threads) {
+  const double inverse = inverse_scale(job.scale);
+  const bool in_place = job.action == Action::kUnscale;
+  for_each_range(job, threads, [&](int64_t i, int64_t begin, int64_t end) {
+    const Entry& entry = job.entries[i];
+    for (; begin < end; begin += kTile) {
+      const int64_t tile_end = std::min(begin + kTile, end);
+      if (in_place) kernels.scale(entry, begin, tile_end, inverse);
+      job.tile_sums[entry.first_tile + begin / kTile] =
+          kernels.measure(entry, begin, tile_end, in_place ? 1 : inverse, job.norm_type);
+    }
+  });
+  with_norm(job.norm_type, [&](auto norm) { gather_sums(job, norm); });
+}
+
+void apply(const Job& job, const Kernels& kernels, int threads) {
+  for_each_range(job, threads, [&](int64_t i, int64_t begin, int64_t end) {
+    const Decision& decision = job.decisions[i];
+    if (!decision.active) return;
+    if (job.action == Action::kAdam) {
+      kernels.adam(job.entries[i], begin, end, decision);
+    } else {
+      kernels.scale(job.entries[i], begin, end, decision.factor);
+    }
+  });
+}
+
+// body(begin, end) over [0, count), in ranges of `grain`.
+template <class Body>
+void for_each_range(int64_t count, int64_t grain, int threads, Body body) {
+  parallel_for(threads, (count + grain - 1) / grain,
+               [&](int64_t task) { body(task * grain, std::min((task + 1) * grain, count)); });
+}
+
+// Floats that are not negative are ordered as their bits are. `cell` may be null.
+void record_amax(float* cell, float amax) {
+  if (cell == nullptr || amax == 0) return;
+  float seen;
+  __atomic_load(cell, &seen, __ATOMIC_RELAXED);
+  while (bit_cast<int32_t>(seen) < bit_cast<int32_t>(amax) &&
+         !__atomic_compare_exchange(cell, &seen, &amax, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+}
+
+class CpuBackend final : public Backend {
+  void run(Place place, const Job& job) const override {
+    const DefaultFloatMode mode;
+    const Kernels& kernels = *chosen.load()->kernels;
+    if (job.runs(TS_MEASURE)) measure(job, kernels, place.context.threads);
+    if (job.runs(TS_DECIDE)) {
+      with_norm(job.norm_type, [&](auto norm) {
+        for (int64_t cell = 0; cell < job.cells; ++cell) store_norm(job, norm, cell);
+      });
+    }
+    const bool skip = must_skip(job);
+    record_verdict(job, skip);
+    if (job.runs(TS_APPLY)) {
+      for (int64_t i = 0; i < job.entry_count; ++i) {
+        decide_entry(job, job.rows[job.entries[i].row], i, skip);
+      }
+      if (!skip) apply(job, kernels, place.context.threads);
+    }
+  }
+
+  void update_scale(Place, const ScaleUpdate& update) const override {
+    const DefaultFloatMode mode;
+    update_loss_scale(*update.state, *update.scale, update.notice);
+  }
+
+  void write(Place, const Write& w) const override {
+    for (int64_t row = 0; row < w.rows; ++row) {
+      memmove(w.target + row * w.pitch, w.values + row * w.width, w.width * 8);
+    }
+  }
+
+  void fp8_cast(Place place, const Fp8Cast& cast) const override {
+    const DefaultFloatMode mode;
+    const Kernels& kernels = *chosen.load()->kernels;
+    if (cast.quantizes()) *cast.used_scale = *cast.scale;
+    const int threads = useful_threads(cast.numel, place.context.threads);
+    const int64_t grain = std::clamp<int64_t>(tiles_in(cast.numel) / threads / 8, 1, 128) * kTile;
+    for_each_range(cast.numel, grain, threads, [&](int64_t begin, int64_t end) {
+      const float amax = kernels.fp8_cast(cast, begin, end);
+      record_amax(cast.record.history, amax);
+      record_amax(cast.record.spare, amax);
+    });
+  }
+
+  void fp8_collect(Place, const Fp8Collect& collect) const override {
+    const DefaultFloatMode mode;
+    for (int64_t i = 0; i < collect.count; ++i) {
+      collect.amaxes[i] = collect_amax(collect.records[i]);
+    }
+  }
+
+  void fp8_update(Place place, const Fp8Update& update) const override {
+    const DefaultFloatMode mode;
+    const Kernels& kernels = *chosen.load()->kernels;
+    int64_t rows = 0;
+    for (int64_t i = 0; i < update.count; ++i) rows += update.quantizers[i].length;
+    const int threads = useful_threads(rows, place.context.threads);
+    for_each_range(update.count, 32, threads, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        const Quantizer& q = update.quantizers[i];
+        const float latest = update.latest(i, q);
+        finish_update(q, latest,
+                      is_usable_amax(latest) ? kernels.roll_history(q.history, q.length) : 0);
+      }
+    });
+  }
+};
+
+}  // namespace
+
+const Backend& cpu_backend() {
+  static const CpuBackend backend;
+  return backend;
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const InstructionSet& set : supported) names.push_back(set.name);
+  return names;
+}
+
+std::string instruction_set() { return chosen.load()->name; }
+
+void set_instruction_set(const std::string& name) {
+  std::string names;
+  for (const InstructionSet& set : supported) {
+    if (name == set.name) return chosen.store(&set);
+    names += std::string(names.empty() ? "" : ", ") + set.name;
+  }
+  throw std::invalid_argument("instruction set '" + name + "' is not one of this CPU's: " + names);
+}
+
+}  // namespace twinstep

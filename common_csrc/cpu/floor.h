@@ -1,0 +1,52 @@
+// The benchmark's memory floor: a step's two passes with next to no arithmetic.
+#pragma once
+
+#include <stdint.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+
+#include "pool.h"
+
+namespace twinstep {
+
+#if defined(__x86_64__) && !defined(__clang__)
+#define TS_WIDEST_VECTORS __attribute__((target_clones("avx2", "default")))
+#else
+#define TS_WIDEST_VECTORS
+#endif
+
+TS_WIDEST_VECTORS static uint32_t read_words(const uint32_t* g, int64_t count) {
+  uint32_t sum = 0;
+  for (int64_t i = 0; i < count; ++i) sum += g[i];
+  return sum;
+}
+
+TS_WIDEST_VECTORS static void add_words(const uint32_t* __restrict g, uint32_t* __restrict w,
+                                        uint32_t* __restrict m, uint32_t* __restrict v,
+                                        int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    w[i] += g[i];
+    m[i] += g[i];
+    v[i] += g[i];
+  }
+}
+
+// Reads the first of four arrays of `size` 32-bit words; then reads all, and writes the other
+// three.
+static uint32_t move_bytes_of_a_step(std::array<uintptr_t, 4> arrays, int64_t size, int threads) {
+  const int64_t chunk = std::clamp<int64_t>(size / (8 * threads) / 4096, 1, 128) * 4096;
+  const int64_t tasks = (size + chunk - 1) / chunk;
+  const auto at = [&](int array, int64_t task) {
+    return reinterpret_cast<uint32_t*>(arrays[array]) + task * chunk;
+  };
+  const auto count = [&](int64_t task) { return std::min(chunk, size - task * chunk); };
+  std::atomic<uint32_t> total{0};
+  parallel_for(threads, tasks, [&](int64_t t) { total += read_words(at(0, t), count(t)); });
+  parallel_for(threads, tasks,
+               [&](int64_t t) { add_words(at(0, t), at(1, t), at(2, t), at(3, t), count(t)); });
+  return total;
+}
+
+}  // namespace twinstep

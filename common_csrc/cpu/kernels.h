@@ -1,0 +1,31 @@
+// The CPU loops, once for each instruction set. They handle elements [begin, end) of one entry.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "../job.h"
+
+namespace twinstep {
+
+struct Kernels {
+  // The range is one tile.
+  double (*measure)(const Entry&, int64_t begin, int64_t end, double inverse_scale,
+                    double norm_type);
+  void (*scale)(const Entry&, int64_t begin, int64_t end, double factor);
+  void (*adam)(const Entry&, int64_t begin, int64_t end, const Decision&);
+  // Returns the amax of the range if it quantizes.
+  float (*fp8_cast)(const Fp8Cast&, int64_t begin, int64_t end);
+  // Moves rows 1 and up down by one, and returns their amax.
+  float (*roll_history)(float* history, int64_t length);
+};
+
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
+
+// Those that this build and this processor have, fastest first.
+std::vector<std::string> instruction_sets();
+std::string instruction_set();
+// Throws std::invalid_argument unless the name is in instruction_sets().
+void set_instruction_set(const std::string& name);
+
+}  // namespace twinstep

@@ -1,0 +1,19 @@
+// A thread pool that survives fork. OpenMP does not: a parallel region hangs in a forked child.
+#pragma once
+
+#include <stdint.h>
+
+namespace twinstep {
+
+// Runs task(state, i) for every i in [0, count) on up to `threads` threads, the caller among them,
+// in the default floating-point mode. If another thread is using the pool, the caller works alone.
+void run_tasks(int threads, int64_t count, void (*task)(const void*, int64_t), const void* state);
+
+template <class Task>
+void parallel_for(int threads, int64_t count, const Task& task) {
+  run_tasks(
+      threads, count, [](const void* self, int64_t i) { (*static_cast<const Task*>(self))(i); },
+      &task);
+}
+
+}  // namespace twinstep

@@ -1,0 +1,112 @@
+// Every call that the back end makes to the CUDA runtime. None of them waits, allocates or copies.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "../job.h"
+
+#if CUDART_VERSION < 11080
+#error "twinstep needs CUDA 11.8 or later; TWINSTEP_CUDA=0 builds without CUDA"
+#endif
+
+namespace twinstep {
+
+inline void check_cuda(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next call would report it again
+  std::string message = std::string("CUDA could not ") + what + ": " + cudaGetErrorString(status);
+  if (status == cudaErrorInsufficientDriver) {
+    message +=
+        ". twinstep was built with CUDA " + std::to_string(CUDART_VERSION / 1000) +
+        ", and needs an NVIDIA driver for it. Update the driver, or rebuild with an older nvcc";
+  } else if (status == cudaErrorNoKernelImageForDevice) {
+    message += ". Rebuild twinstep with this GPU in TWINSTEP_CUDA_ARCHS";
+  }
+  throw std::runtime_error(message);
+}
+
+// Kernel arguments may take 4 KB, or 32,764 bytes from CUDA 12.1 on. These leave room for a Job.
+constexpr int kSmallPayload = 3584, kLargePayload = CUDART_VERSION >= 12010 ? 32256 : kSmallPayload;
+
+// Bytes that travel as a kernel argument. The runtime copies arguments at the launch, or into the
+// graph at capture, so no host buffer has to outlive the call. A kernel takes it as a
+// __grid_constant__, or indexing it would first copy it to local memory.
+template <int Bytes>
+struct Payload {
+  uint64_t words[Bytes / 8];
+};
+
+// Makes a device current for its lifetime, and launches on the caller's stream.
+class Launcher {
+ public:
+  explicit Launcher(Place place)
+      : device_(place.device), stream_(static_cast<cudaStream_t>(place.context.stream)) {
+    int driver = 0;
+    check_cuda(cudaGetDevice(&previous_), "find the current device");
+    check_cuda(cudaDriverGetVersion(&driver), "read the driver's version");
+    check_cuda(cudaDeviceGetAttribute(&most_blocks_, cudaDevAttrMaxGridDimX, device_),
+               "read the device's limits");
+    payload_limit_ = driver >= 12010 ? kLargePayload : kSmallPayload;
+    if (previous_ != device_) check_cuda(cudaSetDevice(device_), "switch device");
+  }
+  Launcher(const Launcher&) = delete;
+  ~Launcher() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+  int64_t payload_limit() const { return payload_limit_; }
+
+  // Kernels stride over their work, so they are right with fewer blocks than `blocks` too.
+  template <class... Args>
+  void launch(const char* what, void (*kernel)(Args...), int64_t blocks, int threads,
+              const Args&... args) const {
+    cudaLaunchConfig_t config{};
+    config.gridDim = dim3(static_cast<unsigned>(std::clamp<int64_t>(blocks, 1, most_blocks_)));
+    config.blockDim = dim3(threads);
+    config.stream = stream_;
+    check_cuda(cudaLaunchKernelEx(&config, kernel, args...), what);
+  }
+
+  // The address at which a kernel reaches pinned host memory.
+  int64_t* mapped(int64_t* pinned) const {
+    void* address = nullptr;
+    if (pinned) check_cuda(cudaHostGetDevicePointer(&address, pinned, 0), "map pinned memory");
+    return static_cast<int64_t*>(address);
+  }
+
+ private:
+  int device_, previous_ = 0, most_blocks_ = 0;
+  int64_t payload_limit_;
+  cudaStream_t stream_;
+};
+
+// Calls `use` with the smaller Payload that holds the bytes.
+template <class Use>
+void with_payload(const void* data, int64_t bytes, Use use) {
+  const auto fill = [&](auto&& payload) {
+    if (bytes > 0) memcpy(payload.words, data, bytes);
+    use(payload);
+  };
+  if (bytes <= kSmallPayload) {
+    fill(Payload<kSmallPayload>{});
+  } else {
+    fill(Payload<kLargePayload>{});
+  }
+}
+
+// use(first, count, payload) for as few runs of `items` as the limit on kernel arguments allows.
+template <class Item, class Use>
+void in_payloads(const Launcher& launcher, const Item* items, int64_t total, Use use) {
+  const int64_t most = launcher.payload_limit() / sizeof(Item);
+  for (int64_t first = 0; first < total; first += most) {
+    const int count = static_cast<int>(std::min(most, total - first));
+    with_payload(items + first, count * sizeof(Item),
+                 [&](const auto& payload) { use(first, count, payload); });
+  }
+}
+
+}  // namespace twinstep

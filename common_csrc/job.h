@@ -1,0 +1,173 @@
+// A checked call, as the back ends get it: plain pointers, and no more reasons to refuse.
+#pragma once
+
+#include "math/element.h"
+#include "math/fp8.h"
+#include "math/norm.h"
+#include "twinstep.h"
+
+namespace twinstep {
+
+// What the device remembers of one parameter beside its moments.
+struct Header {
+  int64_t step;
+  int64_t stamp;
+  ts_settings settings;  // the newest that any call has brought
+};
+static_assert(sizeof(Header) == 8 * TS_HEADER_WORDS);
+
+TS_INLINE constexpr int64_t padded(int64_t numel) {
+  return (numel + TS_STATE_ALIGN - 1) / TS_STATE_ALIGN * TS_STATE_ALIGN;
+}
+
+// One tensor. At 80 bytes, 400 of them fit in the arguments of one kernel launch.
+struct Entry {
+  void* grad;
+  void* weight;
+  void* moments;
+  void* master;
+  Header* header;
+  int64_t numel;
+  int64_t first_tile;  // tiles are numbered through all entries
+  int32_t slot, row, scope;
+  uint32_t origin;  // random bits use the low 32 bits of an index
+  uint32_t counted;
+  Format format;
+
+  TS_INLINE void* moment(int which, int bytes) const {
+    return static_cast<char*>(moments) + which * padded(numel) * bytes;
+  }
+};
+static_assert(sizeof(Entry) == 80);
+
+struct Row {
+  ts_settings settings;
+  // A Cell in 8 bytes, so that 400 rows fit in one launch too: the address of a float32 or float64
+  // multiplier of lr, plus 1 for float64.
+  uintptr_t rate;
+
+  TS_INLINE Cell rate_cell() const {
+    return {reinterpret_cast<const void*>(rate & ~uintptr_t{1}),
+            rate & 1 ? TS_FLOAT64 : TS_FLOAT32};
+  }
+};
+
+enum class Action : int32_t { kNorm, kClip, kUnscale, kAdam };
+
+struct Counters {
+  int64_t skipped, skipped_in_all, skipped_in_a_row;
+};
+
+struct Job {
+  Action action;
+  int32_t phases;
+  double norm_type;
+
+  const Entry* entries;  // on the host, until a back end points these at its own copies
+  const Row* rows;
+  int64_t entry_count, row_count, tile_count, element_count;
+
+  // Parts of the workspace.
+  void* table;  // room for a device's copy of the entries and rows, after kTablePrefix bytes
+  Decision* decisions;
+  double* entry_sums;
+  double* tile_sums;
+
+  double* sums;
+  const double* present;
+  void* norms;
+  int64_t scopes, cells;
+  bool double_norms;
+
+  Cell scale, found_inf;
+  Counters* counters;
+  double* verdict;
+  int64_t* notice;
+  int64_t stamp;
+  uint64_t seed;
+
+  TS_INLINE bool runs(int phase) const { return (phases & phase) != 0; }
+
+  // The last entry that starts at or before `tile`. Empty entries own no tile, and are never found.
+  TS_INLINE int64_t entry_of(int64_t tile) const {
+    int64_t low = 0, high = entry_count;
+    while (high - low > 1) {
+      const int64_t middle = (low + high) / 2;
+      (entries[middle].first_tile <= tile ? low : high) = middle;
+    }
+    return low;
+  }
+};
+
+constexpr int64_t kTablePrefix = 16;
+
+struct ScaleUpdate {
+  ts_scaler_state* state;
+  float* scale;
+  int64_t* notice;
+};
+
+// `rows` rows of `width` host words, to rows that start `pitch` words apart.
+struct Write {
+  uint64_t* target;
+  const uint64_t* values;
+  int64_t rows, width, pitch;
+};
+
+// Values to FP8 codes if there is a `used_scale`, and otherwise the way back.
+struct Fp8Cast {
+  void* values;
+  uint8_t* codes;
+  const float* scale;
+  float* used_scale;
+  Record record;  // either cell may be null
+  int64_t numel;
+  int32_t dtype, format;
+
+  TS_INLINE bool quantizes() const { return used_scale != nullptr; }
+};
+
+struct Fp8Collect {
+  const Record* records;  // on the host
+  int64_t count;
+  float* amaxes;
+};
+
+struct Fp8Update {
+  const Quantizer* quantizers;  // on the host
+  int64_t count;
+  const float* amaxes;  // over all ranks, for the first `reduced` quantizers
+  int64_t reduced;
+
+  TS_INLINE float latest(int64_t index, const Quantizer& q) const {
+    return index < reduced ? amaxes[index] : q.history[0];
+  }
+};
+
+struct Place {
+  int device;
+  ts_context context;
+};
+
+// Back ends report a failure of the device by throwing.
+class Backend {
+ public:
+  virtual void run(Place place, const Job& job) const = 0;
+  virtual void update_scale(Place place, const ScaleUpdate& update) const = 0;
+  virtual void write(Place place, const Write& write) const = 0;
+  virtual void fp8_cast(Place place, const Fp8Cast& cast) const = 0;
+  virtual void fp8_collect(Place place, const Fp8Collect& collect) const = 0;
+  virtual void fp8_update(Place place, const Fp8Update& update) const = 0;
+
+ protected:
+  ~Backend() = default;
+};
+
+const Backend& cpu_backend();
+const Backend& cuda_backend();
+
+// Lets a test send host tensors to another back end, such as the CUDA source under an emulator.
+// Null restores the CPU's.
+void set_host_backend(const Backend* backend);
+
+}  // namespace twinstep

@@ -1,0 +1,60 @@
+// What lets one formula serve a GPU thread and a CPU vector.
+//
+// Formulas are templates over a lane type L. L::Real is a float, a double or a vector of them, and
+// L::Bits is the unsigned integer of the same shape. They use operators and `?:` only.
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+// Inlining is forced for safety too: the CPU kernels are compiled once per instruction set, and the
+// linker must never pick an AVX-512 copy of a shared function for a portable caller.
+#ifdef __CUDACC__
+#define TS_INLINE __host__ __device__ __forceinline__
+#else
+#define TS_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace twinstep {
+
+template <class To, class From>
+TS_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// Both let a NaN in `x` through.
+template <class T>
+TS_INLINE T at_most(T x, T high) {
+  return high < x ? high : x;
+}
+
+template <class T>
+TS_INLINE T at_least(T x, T low) {
+  return low > x ? low : x;
+}
+
+template <class T>
+TS_INLINE T clamp_magnitude(T x, T bound) {
+  return at_least(at_most(x, bound), -bound);
+}
+
+TS_INLINE bool is_finite(double x) { return x - x == 0; }
+
+template <class L>
+TS_INLINE typename L::Real splat(double x) {
+  return static_cast<typename L::Element>(x) - typename L::Real{};
+}
+
+template <class L>
+TS_INLINE typename L::Bits splat_bits(uint32_t x) {
+  return x + typename L::Bits{};
+}
+
+template <class L>
+constexpr bool kIsDouble = sizeof(typename L::Element) == 8;
+
+}  // namespace twinstep

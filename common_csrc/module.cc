@@ -1,0 +1,46 @@
+// The Python module that carries the shared source. Tensors never pass through here: they reach the
+// C ABI through each framework's operators. This only tells Python the ABI's constants.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "cpu/floor.h"
+#include "cpu/kernels.h"
+#include "job.h"
+
+namespace py = pybind11;
+
+PYBIND11_MODULE(_core, m) {
+#ifdef TS_WITH_CUDA
+  m.attr("CUDA_BUILD") = TS_WITH_CUDA;
+#else
+  m.attr("CUDA_BUILD") = py::none();
+#endif
+  using Codes = std::map<std::string, int>;
+  m.attr("FLOAT_DTYPES") = Codes{{"float16", TS_FLOAT16},
+                                 {"bfloat16", TS_BFLOAT16},
+                                 {"float32", TS_FLOAT32},
+                                 {"float64", TS_FLOAT64}};
+  m.attr("MASTERS") = Codes{{"none", TS_NO_MASTER},
+                            {"full", TS_FULL_MASTER},
+                            {"remainder", TS_REMAINDER},
+                            {"stochastic", TS_STOCHASTIC}};
+  m.attr("REFILLS") = Codes{
+      {"clean", TS_REFILL_CLEAN}, {"growth", TS_REFILL_GROWTH}, {"backoff", TS_REFILL_BACKOFF}};
+  m.attr("FP8_FORMATS") = Codes{{"e4m3", TS_E4M3}, {"e5m2", TS_E5M2}};
+  m.attr("FP8_MAX_MARGIN") = int{TS_FP8_MAX_MARGIN};
+  m.attr("MEASURE") = int{TS_MEASURE};
+  m.attr("DECIDE") = int{TS_DECIDE};
+  m.attr("APPLY") = int{TS_APPLY};
+  m.attr("STATE_ALIGN") = int{TS_STATE_ALIGN};
+  m.attr("HEADER_WORDS") = int{TS_HEADER_WORDS};
+  m.attr("SKIP_STREAK") = int{TS_SKIP_STREAK};
+
+  m.def("workspace_words", ts_workspace_words);
+  m.def("instruction_sets", twinstep::instruction_sets);
+  m.def("instruction_set", twinstep::instruction_set);
+  m.def("set_instruction_set", twinstep::set_instruction_set);
+  m.def("move_bytes_of_a_step", twinstep::move_bytes_of_a_step);
+  m.def("set_host_backend", [](uintptr_t address) {
+    twinstep::set_host_backend(reinterpret_cast<const twinstep::Backend*>(address));
+  });
+}

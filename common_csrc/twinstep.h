@@ -1,0 +1,187 @@
+// The C ABI of the shared source. The framework bindings call nothing else.
+//
+// Every function checks all of its arguments before it writes anything, never throws, and never
+// waits for a GPU. It runs on the device of its first tensor.
+#pragma once
+
+#include <stdint.h>
+
+#define TS_EXPORT __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum { TS_OK, TS_REFUSED, TS_FAILED } ts_status;
+
+typedef enum {
+  TS_ABSENT,  // an optional tensor that was not given
+  TS_FLOAT16,
+  TS_BFLOAT16,
+  TS_FLOAT32,
+  TS_FLOAT64,
+  TS_INT16,
+  TS_INT64,
+  TS_BOOL,
+  TS_UINT8,
+  TS_OTHER_DTYPE,
+} ts_dtype;
+
+// Devices from 0 up are CUDA ordinals.
+enum { TS_HOST = -1, TS_OTHER_DEVICE = -2 };
+
+typedef struct {
+  void* data;
+  int64_t numel;
+  const int64_t* shape;
+  int32_t ndim;
+  int32_t dtype;
+  int32_t device;
+  int32_t contiguous;  // dense and row-major
+} ts_tensor;
+
+typedef struct {
+  const ts_tensor* items;
+  int64_t size;
+} ts_list;
+
+typedef struct {
+  void* stream;     // used on a GPU
+  int32_t threads;  // used on the host
+} ts_context;
+
+// A call runs any of three phases. Tensors on several devices are measured on each, the totals in
+// `sums` are combined, and a second call runs the rest. With no phase, a call only checks.
+enum {
+  TS_MEASURE = 1,  // gradients -> sums
+  TS_DECIDE = 2,   // sums -> norms, and whether to skip
+  TS_APPLY = 4,    // write the gradients (clip) or the weights (Adam)
+};
+
+// What the multi-tensor operations have in common. `sums` and `norms` hold one cell for each scope
+// and then one for each slot. Scope 0 is all gradients, and the others are those of one clip. Only
+// Adam has more than one scope; elsewhere a gradient's slot is its index.
+typedef struct {
+  ts_context context;
+  ts_tensor workspace;  // int64, of ts_workspace_words() elements; holds nothing between calls
+  ts_list grads;
+  ts_tensor sums;   // float64
+  ts_tensor norms;  // float32 or float64
+  int32_t phases;
+} ts_pass;
+
+// How a 16-bit weight keeps its precision.
+typedef enum { TS_NO_MASTER, TS_FULL_MASTER, TS_REMAINDER, TS_STOCHASTIC } ts_master;
+
+// One row of the int64 `plan`: what the caller believes of a weight, and where its state lies.
+// A `*_buffer` indexes ts_adam_args.buffers, and the matching `*_offset` counts its elements.
+typedef struct {
+  int64_t slot, row, scope;
+  int64_t numel, weight_dtype, grad_dtype, master, amsgrad;
+  int64_t header_buffer, header_offset;    // TS_HEADER_WORDS of int64; the first is the step count
+  int64_t moments_buffer, moments_offset;  // m, v and v_max, each padded to TS_STATE_ALIGN elements
+  int64_t master_buffer, master_offset;
+  int64_t origin;   // for a shard, the index of its first element in the whole weight
+  int64_t counted;  // 0 for a replica that another rank counts: it is only checked for overflow
+} ts_plan_row;
+
+enum { TS_STATE_ALIGN = 16, TS_HEADER_WORDS = 11 };
+
+// One row of the float64 `settings`.
+typedef struct {
+  double lr, beta1, beta2, eps;
+  double decay;  // decoupled weight decay
+  double l2;     // weight decay added to the gradient
+  double sign;   // -1 to maximize
+  double clip_limit, clip_eps;
+} ts_settings;
+
+typedef struct {
+  ts_pass pass;
+  ts_list weights;
+  ts_list buffers;
+  ts_list rates;        // empty, or for each row a scalar that multiplies lr, or an empty tensor
+  ts_tensor plan;       // on the host
+  ts_tensor settings;   // on the host
+  ts_tensor counters;   // int64: skipped this step, skipped in all, skipped in a row
+  ts_tensor scale;      // optional float32: the loss scale that the gradients carry
+  ts_tensor found_inf;  // optional: skip if positive
+  ts_tensor verdict;    // optional float64: raised to 0 by a clean step, and to 1 by a skipped one
+  ts_tensor notice;     // optional int64 in pinned host memory: set after TS_SKIP_STREAK skips
+  // Optional float64, laid out as `sums`: positive where any rank has a gradient. The other slots
+  // are left alone, whatever their gradients hold.
+  ts_tensor present;
+  int64_t scopes;
+  int64_t stamp;  // orders `settings` in time: a replayed graph does not undo a later change
+  int64_t seed;
+} ts_adam_args;
+
+enum { TS_SKIP_STREAK = 50 };
+
+// When a scaler's hysteresis credits come back.
+typedef enum { TS_REFILL_CLEAN, TS_REFILL_GROWTH, TS_REFILL_BACKOFF } ts_refill;
+
+// The float64 `state` of a loss scaler.
+typedef struct {
+  double verdict;  // -1 until a gradient has been measured
+  double clean_steps, credits_spent;
+  double growth_factor, backoff_factor, growth_interval, hysteresis, refill, min_scale, max_scale;
+} ts_scaler_state;
+
+typedef enum { TS_E4M3, TS_E5M2 } ts_fp8_format;
+
+// Both sides of an FP8 cast.
+typedef struct {
+  ts_context context;
+  ts_tensor values;  // float32, bfloat16 or float16
+  ts_tensor codes;   // uint8: values * scale, in `format`
+  ts_tensor scale;   // float32
+  int64_t format;
+} ts_fp8_cast;
+
+// One row of the int64 `recipes`.
+typedef struct {
+  int64_t format, margin, most_recent;
+} ts_fp8_recipe;
+
+enum { TS_FP8_MAX_MARGIN = 126 };
+
+typedef struct {
+  ts_context context;
+  ts_tensor amaxes;   // float32: stands in for row 0 of the first `reduced` histories
+  ts_list histories;  // float32
+  ts_list scales;     // float32
+  ts_tensor recipes;  // on the host
+  int64_t reduced;
+} ts_fp8_update_args;
+
+TS_EXPORT int64_t ts_workspace_words(int64_t tensors, int64_t elements, int64_t rows);
+
+TS_EXPORT ts_status ts_grad_norm(const ts_pass* pass, double norm_type);
+TS_EXPORT ts_status ts_clip(const ts_pass* pass, double norm_type, double limit, double eps);
+// Divides by the scale while it measures, and judges the values that it wrote.
+TS_EXPORT ts_status ts_unscale(const ts_pass* pass, ts_tensor scale, ts_tensor verdict);
+TS_EXPORT ts_status ts_adam(const ts_adam_args* args);
+// Consumes the verdict in `state`. Sets `notice` when an overflow leaves the scale at its floor.
+TS_EXPORT ts_status ts_update_scale(ts_context context, ts_tensor state, ts_tensor scale,
+                                    ts_tensor notice);
+// target[:, column:column + width] = values, for 8-byte matrices, with `values` on the host.
+TS_EXPORT ts_status ts_write(ts_context context, ts_tensor target, ts_tensor values,
+                             int64_t column);
+
+// Writes the codes, and copies the scale to `used_scale`. Raises row 0 of `history`, and `spare`,
+// to the amax of the values; both are optional. A spare survives someone overwriting the history.
+TS_EXPORT ts_status ts_fp8_quantize(const ts_fp8_cast* cast, ts_tensor used_scale,
+                                    ts_tensor history, ts_tensor spare);
+TS_EXPORT ts_status ts_fp8_dequantize(const ts_fp8_cast* cast);
+// Moves each spare, if there are any, into row 0 of its history, and copies that row to `amaxes`.
+TS_EXPORT ts_status ts_fp8_collect(ts_context context, ts_tensor amaxes, ts_list histories,
+                                   ts_list spares);
+TS_EXPORT ts_status ts_fp8_update(const ts_fp8_update_args* args);
+
+// Why this thread's last call did not return TS_OK.
+TS_EXPORT const char* ts_last_error(void);
+
+#ifdef __cplusplus
+}
+#endif

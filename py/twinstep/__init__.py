@@ -1,0 +1,18 @@
+"""One fused optimizer step, with the same bits in PaddlePaddle and PyTorch.
+
+The classes are in `twinstep.torch` and `twinstep.paddle`. This module imports neither framework.
+"""
+
+from twinstep._core import instruction_set, instruction_sets, set_instruction_set
+from twinstep.core.notices import TwinstepWarning
+from twinstep.core.threads import set_num_threads
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "TwinstepWarning",
+    "instruction_set",
+    "instruction_sets",
+    "set_instruction_set",
+    "set_num_threads",
+]

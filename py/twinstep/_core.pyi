@@ -1,0 +1,19 @@
+CUDA_BUILD: str | None
+FLOAT_DTYPES: dict[str, int]
+MASTERS: dict[str, int]
+REFILLS: dict[str, int]
+FP8_FORMATS: dict[str, int]
+FP8_MAX_MARGIN: int
+MEASURE: int
+DECIDE: int
+APPLY: int
+STATE_ALIGN: int
+HEADER_WORDS: int
+SKIP_STREAK: int
+
+def workspace_words(tensors: int, elements: int, rows: int, /) -> int: ...
+def instruction_sets() -> list[str]: ...
+def instruction_set() -> str: ...
+def set_instruction_set(name: str, /) -> None: ...
+def set_host_backend(address: int, /) -> None: ...
+def move_bytes_of_a_step(addresses: list[int], size: int, threads: int, /) -> int: ...

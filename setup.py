@@ -1,0 +1,178 @@
+"""Builds twinstep._core, the framework-free extension. See docs/architecture.md."""
+
+import importlib.util
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCE = Path("common_csrc")
+
+# They come after the user's flags: equal bits depend on them.
+HOST_FLAGS = [
+    *("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"),
+    *("-fno-fast-math", "-ffp-contract=off", "-fno-math-errno"),
+]
+DEVICE_FLAGS = [
+    *("-std=c++17", "-O3", "--expt-relaxed-constexpr", "--threads=0"),
+    *("-fmad=false", "-ftz=false", "-prec-div=true", "-prec-sqrt=true"),
+    "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra",
+]
+PORTABLE = {"portable": ["-DTS_VECTOR_BYTES=16"]}
+X86 = {
+    "avx2": ["-DTS_VECTOR_BYTES=32", "-mavx2", "-mf16c"],
+    "avx512": [
+        *("-DTS_VECTOR_BYTES=64", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"),
+        "-Wno-uninitialized",  # GCC 12 warns of its own intrinsics
+        *("-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"),
+    ],
+}
+
+
+def find_nvcc() -> str | None:
+    """TWINSTEP_CUDA=0 builds without CUDA, and =1 fails rather than do so."""
+    wanted = os.environ.get("TWINSTEP_CUDA")
+    if wanted == "0":
+        return None
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
+    candidates = [*(f"{home}/bin/nvcc" for home in homes if home), "nvcc"]
+    nvcc = next(filter(None, map(shutil.which, [*candidates, "/usr/local/cuda/bin/nvcc"])), None)
+    if nvcc is None and wanted == "1":
+        raise RuntimeError("TWINSTEP_CUDA=1, but nvcc is neither on the PATH nor in CUDA_HOME")
+    return nvcc
+
+
+def output_of(*command: str) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def cuda_targets(requested: str, known: list[int]) -> list[str]:
+    """Turns a list such as "8.0;9.0+PTX" into sm_* and compute_* names."""
+    if not requested.strip():
+        numbers = sorted(n for n in known if 75 <= n <= 120)
+        return [*(f"sm_{n}" for n in numbers), f"compute_{numbers[-1]}"]
+    families = {"Volta": "7.0+PTX", "Turing": "7.5+PTX", "Ampere": "8.0;8.6+PTX"}
+    families |= {"Ada": "8.9+PTX", "Hopper": "9.0+PTX", "Blackwell": "10.0;12.0+PTX"}
+    for family, versions in families.items():
+        requested = requested.replace(family, versions)
+    targets = []
+    for item in filter(None, re.split(r"[;,\s]+", requested)):
+        match = re.fullmatch(r"(\d+)\.?(\d)([af]?)(\+PTX)?", item)
+        if match is None:
+            raise RuntimeError(f"cannot read the CUDA architecture {item!r}; write it as 9.0")
+        if int(match[1] + match[2]) not in known or int(match[1]) < 7:
+            print(f"twinstep: leaving out architecture {item}, which is too old or unknown to nvcc")
+            continue
+        name = match[1] + match[2] + match[3]
+        targets += [f"sm_{name}", *([f"compute_{name}"] if match[4] else [])]
+    if not targets:
+        raise RuntimeError(f"this nvcc can build for none of the architectures {requested!r}")
+    return list(dict.fromkeys(targets))
+
+
+def pybind11_include() -> str:
+    """An offline machine may lack pybind11, but torch brings its headers."""
+    for package in ("pybind11", "torch"):
+        spec = importlib.util.find_spec(package)
+        if spec is not None and spec.origin is not None:
+            return str(Path(spec.origin).parent / "include")
+    raise RuntimeError("building twinstep needs pybind11: pip install pybind11")
+
+
+class BuildCore(build_ext):
+    """Compiles each object itself, since they need different flags and two compilers."""
+
+    def run(self) -> None:
+        super().run()
+        if not self.inplace:
+            self.add_shims()
+
+    def add_shims(self) -> None:
+        """A wheel carries the shim of each framework that this build can import."""
+        package = Path(self.build_lib, "twinstep").resolve()
+        shutil.rmtree(package / "prebuilt", ignore_errors=True)  # from an earlier build
+        if any(map(importlib.util.find_spec, ("torch", "paddle"))):
+            # From this folder, the package that has just been built is the one imported.
+            command = [sys.executable, "-B", "-m", "twinstep", "build", "--into=twinstep/prebuilt"]
+            if subprocess.run(command, cwd=package.parent).returncode != 0:
+                print("twinstep: what could not be compiled now will be tried on first use")
+
+    def build_extension(self, extension: Extension) -> None:
+        compiler = shlex.split(os.environ.get("CXX", "c++"))
+        host = [*compiler, *shlex.split(os.environ.get("CXXFLAGS", "")), *HOST_FLAGS]
+        commands: dict[str, list[str]] = {}
+        defines, libraries = [], []
+
+        if nvcc := find_nvcc():
+            known = re.findall(r"sm_(\d+)", output_of(nvcc, "--list-gpu-code"))
+            requested = os.environ.get("TWINSTEP_CUDA_ARCHS") or os.environ.get(
+                "TORCH_CUDA_ARCH_LIST", ""
+            )
+            targets = cuda_targets(requested, [int(n) for n in known])
+            codes = [f"-gencode=arch={t.replace('sm', 'compute')},code={t}" for t in targets]
+            commands["cuda"] = [nvcc, *DEVICE_FLAGS, *codes, str(SOURCE / "cuda/backend.cu")]
+            version = re.findall(r"release ([\d.]+)", output_of(nvcc, "--version"))[0]
+            defines = [f'-DTS_WITH_CUDA="CUDA {version} for {" ".join(targets)}"']
+            # nvcc may be a wrapper script, so it is asked where its libraries are.
+            dry_run = [nvcc, "--dryrun", "-x", "cu", os.devnull]
+            plan = subprocess.run(dry_run, check=True, capture_output=True, text=True).stderr
+            folders = set(re.findall(r'-L([^"\s]+)', plan))
+            folders |= {f"{top}/lib" for top in re.findall(r"TOP=(\S+)", plan)}
+            libraries = [*(f"-L{f}" for f in sorted(folders)), "-lcudart_static", "-ldl", "-lrt"]
+
+        includes = [f"-isystem{folder}" for folder in [pybind11_include(), *self.include_dirs]]
+        commands["module"] = [*host, *defines, *includes, str(SOURCE / "module.cc")]
+        commands["api"] = [*host, *defines, str(SOURCE / "api.cc")]
+        for name in ("backend", "pool"):
+            commands[name] = [*host, str(SOURCE / f"cpu/{name}.cc")]
+        for name, flags in (PORTABLE | X86 if platform.machine() == "x86_64" else PORTABLE).items():
+            table = f"-DTS_KERNELS={name}_kernels"
+            commands[name] = [*host, table, *flags, str(SOURCE / "cpu/kernels.cc")]
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(self.compile, commands, commands.values()))
+        target = Path(self.get_ext_fullpath(extension.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # The shims find the loaded core by its soname. The static cudart stays private.
+        link = ["-shared", "-pthread", "-Wl,-soname,libtwinstep_core.so", "-Wl,--exclude-libs,ALL"]
+        subprocess.run([*compiler, *link, *objects, *libraries, "-o", str(target)], check=True)
+
+    def compile(self, name: str, command: list[str]) -> str:
+        output = Path(self.build_temp, f"{name}.o")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        record = output.with_suffix(".command")
+        newest = max(path.stat().st_mtime for path in SOURCE.rglob("*.*"))
+        fresh = record.exists() and record.stat().st_mtime > newest
+        if self.force or not fresh or record.read_text() != shlex.join(command):
+            print(shlex.join(command), flush=True)
+            record.unlink(missing_ok=True)
+            subprocess.run([*command, "-c", "-o", str(output)], check=True)
+            record.write_text(shlex.join(command))
+        return str(output)
+
+
+# The shims are compiled against the installed framework on first use, so their sources ship.
+SHIPPED = ("common_csrc", "paddle_ops", "torch_ops")
+
+if __name__ == "__main__":
+    setup(
+        packages=[*find_packages("py"), *(f"twinstep.{folder}" for folder in SHIPPED)],
+        package_dir={"": "py"} | {f"twinstep.{folder}": folder for folder in SHIPPED},
+        package_data={
+            "twinstep": ["py.typed", "*.pyi"],
+            "twinstep.common_csrc": ["twinstep.h"],
+            "twinstep.paddle_ops": ["*.cc"],
+            "twinstep.torch_ops": ["*.cc"],
+        },
+        include_package_data=False,
+        ext_modules=[Extension("twinstep._core", [str(SOURCE / "module.cc")])],
+        cmdclass={"build_ext": BuildCore},
+    )
