@@ -1,0 +1,247 @@
+// torch.ops.twinstep: translates tensors and calls the C ABI. No arithmetic, no CUDA headers.
+#include <ATen/core/Tensor.h>
+#include <dlfcn.h>
+#include <torch/library.h>
+
+#include <optional>
+#include <vector>
+
+#include "twinstep.h"
+
+namespace {
+
+using at::Tensor;
+using at::TensorList;
+using OptionalTensor = std::optional<Tensor>;
+
+int32_t dtype_of(const Tensor& t) {
+  switch (t.scalar_type()) {
+    case at::kFloat:
+      return TS_FLOAT32;
+    case at::kBFloat16:
+      return TS_BFLOAT16;
+    case at::kHalf:
+      return TS_FLOAT16;
+    case at::kDouble:
+      return TS_FLOAT64;
+    case at::kShort:
+      return TS_INT16;
+    case at::kLong:
+      return TS_INT64;
+    case at::kBool:
+      return TS_BOOL;
+    case at::kByte:
+      return TS_UINT8;
+    default:
+      return TS_OTHER_DTYPE;
+  }
+}
+
+ts_tensor view(const Tensor& t) {
+  ts_tensor v{};
+  if (!t.defined()) return v;
+  v.numel = t.numel();
+  v.dtype = dtype_of(t);
+  v.device = t.is_cpu() ? int{TS_HOST} : t.is_cuda() ? int(t.get_device()) : int{TS_OTHER_DEVICE};
+  if (t.layout() == at::kStrided && !t.is_nested() && t.has_storage()) {
+    v.shape = t.sizes().data();
+    v.ndim = t.dim();
+    v.contiguous = t.is_contiguous();
+    // A storage that was freed by resizing still has its old sizes.
+    const size_t end = (t.storage_offset() + v.numel) * t.itemsize();
+    if (v.device != TS_OTHER_DEVICE && end <= t.storage().nbytes()) v.data = t.data_ptr();
+  }
+  return v;
+}
+
+ts_tensor view(const OptionalTensor& t) { return t ? view(*t) : ts_tensor{}; }
+
+// Holds the views of one list for the length of a call.
+class Views {
+ public:
+  explicit Views(TensorList tensors) {
+    items_.reserve(tensors.size());
+    for (const Tensor& t : tensors) items_.push_back(view(t));
+  }
+  operator ts_list() const { return {items_.data(), static_cast<int64_t>(items_.size())}; }
+
+ private:
+  std::vector<ts_tensor> items_;
+};
+
+// A stable C function of libtorch_cuda, found at run time so that one source serves every build.
+void* current_stream(int32_t device) {
+  using Getter = int32_t (*)(int32_t, void**);
+  static const Getter get = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    return reinterpret_cast<Getter>(library ? dlsym(library, "aoti_torch_get_current_cuda_stream")
+                                            : nullptr);
+  }();
+  void* stream = nullptr;
+  TORCH_CHECK(get != nullptr && get(device, &stream) == 0,
+              "twinstep cannot get torch's current CUDA stream; only NVIDIA builds are supported");
+  return stream;
+}
+
+ts_context context(const Tensor& first, int64_t threads) {
+  return {first.is_cuda() ? current_stream(first.get_device()) : nullptr,
+          static_cast<int32_t>(threads)};
+}
+
+ts_pass pass(const Tensor& workspace, ts_list grads, const Tensor& sums, const Tensor& norms,
+             int64_t phases, int64_t threads) {
+  return {context(workspace, threads), view(workspace), grads, view(sums), view(norms),
+          static_cast<int32_t>(phases)};
+}
+
+void check(ts_status status) {
+  TORCH_CHECK_VALUE(status != TS_REFUSED, "twinstep: ", ts_last_error());
+  TORCH_CHECK(status == TS_OK, "twinstep: ", ts_last_error());
+}
+
+// The dispatcher does not do this for (a!), and autograd needs it to see that a saved tensor
+// changed.
+void mark_written(TensorList tensors) {
+  for (const Tensor& t : tensors) {
+    if (!t.is_inference()) t.unsafeGetTensorImpl()->bump_version();
+  }
+}
+
+void grad_norm(const Tensor& workspace, TensorList grads, const Tensor& sums, const Tensor& norms,
+               double norm_type, int64_t phases, int64_t threads) {
+  const Views views(grads);
+  const ts_pass p = pass(workspace, views, sums, norms, phases, threads);
+  check(ts_grad_norm(&p, norm_type));
+}
+
+void clip(const Tensor& workspace, TensorList grads, const Tensor& sums, const Tensor& norms,
+          double norm_type, double limit, double eps, int64_t phases, int64_t threads) {
+  const Views views(grads);
+  const ts_pass p = pass(workspace, views, sums, norms, phases, threads);
+  check(ts_clip(&p, norm_type, limit, eps));
+  if (phases & TS_APPLY) mark_written(grads);
+}
+
+void unscale(const Tensor& workspace, TensorList grads, const Tensor& sums, const Tensor& norms,
+             const OptionalTensor& scale, const Tensor& verdict, int64_t phases, int64_t threads) {
+  const Views views(grads);
+  const ts_pass p = pass(workspace, views, sums, norms, phases, threads);
+  check(ts_unscale(&p, view(scale), view(verdict)));
+  if (phases & TS_MEASURE) mark_written(grads);
+}
+
+void adam(const Tensor& workspace, TensorList grads, const Tensor& sums, const Tensor& norms,
+          TensorList weights, TensorList buffers, TensorList rates, const Tensor& plan,
+          const Tensor& settings, const Tensor& counters, const OptionalTensor& scale,
+          const OptionalTensor& found_inf, const OptionalTensor& verdict,
+          const OptionalTensor& notice, const OptionalTensor& present, int64_t scopes,
+          int64_t stamp, int64_t seed, int64_t phases, int64_t threads) {
+  const Views grad_views(grads), weight_views(weights), buffer_views(buffers), rate_views(rates);
+  const ts_adam_args args{pass(workspace, grad_views, sums, norms, phases, threads),
+                          weight_views,
+                          buffer_views,
+                          rate_views,
+                          view(plan),
+                          view(settings),
+                          view(counters),
+                          view(scale),
+                          view(found_inf),
+                          view(verdict),
+                          view(notice),
+                          view(present),
+                          scopes,
+                          stamp,
+                          seed};
+  check(ts_adam(&args));
+  if (phases & TS_APPLY) mark_written(weights);
+}
+
+void update_scale(const Tensor& state, const Tensor& scale, const OptionalTensor& notice,
+                  int64_t threads) {
+  check(ts_update_scale(context(state, threads), view(state), view(scale), view(notice)));
+  mark_written(scale);
+}
+
+void write_columns(const Tensor& target, const Tensor& values, int64_t column, int64_t threads) {
+  check(ts_write(context(target, threads), view(target), view(values), column));
+}
+
+void fp8_quantize(const Tensor& used_scale, const Tensor& codes, const Tensor& values,
+                  const Tensor& scale, const OptionalTensor& history, const OptionalTensor& spare,
+                  int64_t format, int64_t threads) {
+  const ts_fp8_cast cast{context(used_scale, threads), view(values), view(codes), view(scale),
+                         format};
+  check(ts_fp8_quantize(&cast, view(used_scale), view(history), view(spare)));
+  mark_written({used_scale, codes});
+  if (history) mark_written(*history);
+}
+
+void fp8_dequantize(const Tensor& values, const Tensor& codes, const Tensor& scale, int64_t format,
+                    int64_t threads) {
+  const ts_fp8_cast cast{context(values, threads), view(values), view(codes), view(scale), format};
+  check(ts_fp8_dequantize(&cast));
+  mark_written(values);
+}
+
+void fp8_collect(const Tensor& amaxes, TensorList histories, TensorList spares, int64_t threads) {
+  check(ts_fp8_collect(context(amaxes, threads), view(amaxes), Views(histories), Views(spares)));
+}
+
+void fp8_update(const Tensor& amaxes, TensorList histories, TensorList scales,
+                const Tensor& recipes, int64_t reduced, int64_t threads) {
+  const Views history_views(histories), scale_views(scales);
+  const ts_fp8_update_args args{
+      context(amaxes, threads), view(amaxes), history_views, scale_views, view(recipes), reduced};
+  check(ts_fp8_update(&args));
+  mark_written(histories);
+  mark_written(scales);
+}
+
+// Composite, so that lists may be empty or hold host tensors beside a GPU's. Nothing here is
+// differentiable, and falling through autograd saves its boxed fallback's walk over the lists.
+template <class Function>
+void define(torch::Library& library, const std::string& name, const char* arguments,
+            Function body) {
+  library.def((name + "(" + arguments + ", int threads) -> ()").c_str());
+  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, body));
+  library.impl(name.c_str(),
+               torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
+}
+
+}  // namespace
+
+TORCH_LIBRARY(twinstep, library) {
+  define(library, "norm",
+         "Tensor(a!) workspace, Tensor[] grads, Tensor(c!) sums, Tensor(d!) norms, "
+         "float norm_type, int phases",
+         TORCH_FN(grad_norm));
+  define(library, "clip",
+         "Tensor(a!) workspace, Tensor(b!)[] grads, Tensor(c!) sums, Tensor(d!) norms, "
+         "float norm_type, float limit, float eps, int phases",
+         TORCH_FN(clip));
+  define(library, "unscale",
+         "Tensor(a!) workspace, Tensor(b!)[] grads, Tensor(c!) sums, Tensor(d!) norms, "
+         "Tensor? scale, Tensor(e!) verdict, int phases",
+         TORCH_FN(unscale));
+  define(library, "adam",
+         "Tensor(a!) workspace, Tensor[] grads, Tensor(c!) sums, Tensor(d!) norms, "
+         "Tensor(e!)[] weights, Tensor(f!)[] buffers, Tensor[] rates, Tensor plan, "
+         "Tensor settings, Tensor(g!) counters, Tensor? scale, Tensor? found_inf, "
+         "Tensor(h!)? verdict, Tensor(i!)? notice, Tensor? present, int scopes, int stamp, int "
+         "seed, int phases",
+         TORCH_FN(adam));
+  define(library, "update_scale", "Tensor(a!) state, Tensor(b!) scale, Tensor(c!)? notice",
+         TORCH_FN(update_scale));
+  define(library, "write", "Tensor(a!) target, Tensor values, int column", TORCH_FN(write_columns));
+  define(library, "fp8_quantize",
+         "Tensor(a!) used_scale, Tensor(b!) codes, Tensor values, Tensor scale, "
+         "Tensor(c!)? history, Tensor(d!)? spare, int format",
+         TORCH_FN(fp8_quantize));
+  define(library, "fp8_dequantize", "Tensor(a!) values, Tensor codes, Tensor scale, int format",
+         TORCH_FN(fp8_dequantize));
+  define(library, "fp8_collect", "Tensor(a!) amaxes, Tensor(b!)[] histories, Tensor(c!)[] spares",
+         TORCH_FN(fp8_collect));
+  define(library, "fp8_update",
+         "Tensor amaxes, Tensor(a!)[] histories, Tensor(b!)[] scales, Tensor recipes, int reduced",
+         TORCH_FN(fp8_update));
+}
