@@ -1,0 +1,445 @@
+"""DistributedFusedAdam (ZeRO-2), but for each framework's hooks and constructor."""
+
+import dataclasses
+import hashlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NoReturn
+
+from twinstep.core import buckets, checks
+from twinstep.core.buckets import Bucket, Member
+from twinstep.core.clip import GlobalNormClip, limit_and_eps
+from twinstep.core.engine import Grads, Scaling
+from twinstep.core.framework import Framework, Tensor
+from twinstep.core.optimizer import FusedOptimizer
+from twinstep.core.plan import Request
+from twinstep.core.ranks import Ranks, Spread, gradient_owners
+from twinstep.core.reducer import Reducer
+from twinstep.core.shard_state import cut, scattered
+from twinstep.core.state import Record, Scattered
+
+
+@dataclasses.dataclass(frozen=True)
+class Sharding:
+    """DistributedFusedAdam's own options."""
+
+    process_group: Any
+    distributed_process_group: Any
+    redundant_process_group: Any
+    bucket_cap_mb: float
+    overlap_grad_sync: bool
+    overlap_param_sync: bool
+    average_grad_sync: bool
+    grad_sync_dtype: Any
+    param_sync_dtype: Any
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Sharding":
+        return cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
+
+    def checked(self, fw: Framework, model: Any) -> "Sharding":
+        if self.overlap_param_sync and model is None:
+            raise ValueError("overlap_param_sync=True needs model=, to wait before each layer runs")
+        flags = ("overlap_grad_sync", "overlap_param_sync", "average_grad_sync")
+        changes: dict[str, Any] = {name: checks.flag(name, getattr(self, name)) for name in flags}
+        for name, default in (("grad_sync_dtype", "float32"), ("param_sync_dtype", None)):
+            dtype = getattr(self, name)
+            changes[name] = (
+                default
+                if dtype is None
+                else checks.choice(name, fw.dtype_name(dtype), buckets.ITEM_BYTES)
+            )
+        cap = checks.real("bucket_cap_mb", self.bucket_cap_mb, "()")
+        return dataclasses.replace(self, bucket_cap_mb=cap, **changes)
+
+    def grid(self, fw: Framework) -> tuple[Ranks, Ranks, Ranks | None]:
+        """All ranks, those that split the state, and those that repeat this rank's part."""
+        everyone = fw.ranks(self.process_group)
+        groups = self.distributed_process_group, self.redundant_process_group
+        shards = everyone if groups[0] is None else fw.ranks(groups[0])
+        replicas = None if groups[1] is None else fw.ranks(groups[1])
+        across = set(replicas.members if replicas else [shards.members[shards.rank]])
+        if shards.size * len(across) != everyone.size or len(across & set(shards.members)) != 1:
+            raise ValueError(
+                f"distributed_process_group {shards.members} and redundant_process_group "
+                f"{replicas and replicas.members} must form a grid over ranks {everyone.members}"
+            )
+        return everyone, shards, replicas
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+
+
+def refuse_trainer(trainer: str) -> NoReturn:
+    raise TypeError(
+        f"DistributedFusedAdam cannot run under {trainer}, which would reduce and clip gradients "
+        "that are no longer on the parameters, and save only one rank's shard. Give it FusedAdamW, "
+        "or write the loop yourself."
+    )
+
+
+class ShardedOptimizer(FusedOptimizer):
+    """Gives the engine this rank's fragment of every parameter, even an empty one, so that all
+    ranks keep all step counts."""
+
+    # What each framework supplies.
+
+    def _is_trained(self, param: Tensor) -> bool:
+        raise NotImplementedError
+
+    def _point_at(self, param: Tensor, view: Tensor) -> None:
+        """Gives the parameter the view's memory, and keeps its hooks."""
+        raise NotImplementedError
+
+    def _on_gradient(self, param: Tensor, callback: Callable[[], None]) -> None:
+        raise NotImplementedError
+
+    def _after_backward(self, callback: Callable[[], None]) -> None:
+        raise NotImplementedError
+
+    def _before_use(self, model: Any, wait: Callable[[Sequence[Tensor] | None], None]) -> None:
+        """Hooks each layer that has parameters to wait for them, and saving to wait for all."""
+        raise NotImplementedError
+
+    def _mark_written(self, params: list[Tensor]) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def _scale_in_place(tensor: Tensor, factor: float) -> object:
+        raise NotImplementedError
+
+    # Set-up.
+
+    def _shard(self, sharding: Sharding, model: Any) -> None:
+        fw = self._engine.fw
+        self._sharding = sharding = sharding.checked(fw, model)
+        everyone, shards, replicas = sharding.grid(fw)
+        self._reducer = Reducer(
+            fw, everyone, shards, replicas, sharding.average_grad_sync, self._scale_in_place
+        )
+        self._homes: dict[int, tuple[Bucket, Member]] = {}  # by id of the parameter
+        self._fragments: dict[int, tuple[int, Tensor, Tensor]] = {}
+        self._addresses: list[int] = []
+        self._syncing, self._flush_queued = True, False
+        self._used: set[int] = set()  # buckets' members that a layer has waited for since the step
+        self._deferred_scaling: Scaling | None = None
+        self._deferred_clip: GlobalNormClip | None = None
+        self._clip_for_limits: Any = None
+        self._consolidated: dict[int, Record] | None = None
+
+        params = list({id(p): p for p in self._request().params}.values())
+        self._add_buckets([p for p in params if self._is_trained(p)])
+        with fw.no_grad():
+            for param in params:
+                if not self._is_trained(param) and fw.numel(param) and everyone.size > 1:
+                    everyone.broadcast(copy := fw.copy(param), 0)()
+                    fw.assign(param, copy)
+        if sharding.overlap_grad_sync:
+            everyone.on_host()
+        if sharding.overlap_param_sync:
+            self._before_use(model, partial(_call, weakref.ref(self), "_wait_for"))
+
+    def _add_buckets(self, params: list[Tensor]) -> None:
+        """Collective."""
+        fw, sharding, reducer = self._engine.fw, self._sharding, self._reducer
+        fw.refuse_capture("adding parameters")
+        cap = int(sharding.bucket_cap_mb * 2**20 / buckets.ITEM_BYTES[sharding.grad_sync_dtype])
+        reducer.everyone.together(lambda: self._check_shardable(params))
+        packed = list(buckets.pack(fw, params, cap, reducer.shards.size))
+        layout = [[(m.shape, m.order, fw.dtype(m.param)) for m in members] for members, _ in packed]
+        layouts = reducer.everyone.gather_objects(
+            (layout, sharding.grad_sync_dtype, sharding.overlap_grad_sync)
+        )
+        if any(other != layouts[0] for other in layouts):
+            raise ValueError("the ranks' parameters, or their DistributedFusedAdam options, differ")
+
+        exact = {}
+        with fw.no_grad():
+            for members, size in packed:
+                bucket = self._new_bucket(members, size)
+                reducer.buckets.append(bucket)
+                for member in members:
+                    key = id(member.param)
+                    self._homes[key] = bucket, member
+                    self._fragments[key] = bucket.fragment(fw, reducer.shards, member)
+                    self._addresses.append(fw.address(member.param))
+                    gradient_owners[key] = self
+                    if sharding.overlap_grad_sync:
+                        self._on_gradient(
+                            member.param, partial(_call, weakref.ref(self), "_arrive", key)
+                        )
+                    if bucket.wire is not bucket.weights:
+                        exact[key] = member
+            if exact:
+                self._start_masters(exact)
+
+    def _check_shardable(self, params: list[Tensor]) -> None:
+        fw = self._engine.fw
+        if fw.any_sharded(params) or not fw.all_dense(params):
+            raise TypeError("DistributedFusedAdam shards whole, dense parameters; use FusedAdamW")
+        for param in params:
+            fw.check_float("a parameter", param)
+        if len({fw.device(p) for p in [*params, *(m.param for _, m in self._homes.values())]}) > 1:
+            raise ValueError("DistributedFusedAdam needs all parameters on one device")
+        addresses = [fw.address(param) for param in params if fw.numel(param)]
+        if len(set(addresses)) != len(addresses):
+            raise ValueError("two parameters share memory; tie weights by using one Parameter")
+        if any(self._wire_dtype(fw.dtype(p)) != fw.dtype(p) for p in params):
+            dtypes = {fw.dtype(p) for p in params}
+            if (
+                self._options.master_weights is not True
+                or "float64" in dtypes
+                or self._sharding.param_sync_dtype == "float32"
+            ):
+                raise ValueError(
+                    "a narrower param_sync_dtype needs float32 parameters and full masters"
+                )
+
+    def _wire_dtype(self, dtype: str) -> str:
+        """A wider dtype would carry the same values."""
+        wanted = self._sharding.param_sync_dtype or dtype
+        return wanted if buckets.ITEM_BYTES[wanted] < buckets.ITEM_BYTES[dtype] else dtype
+
+    def _new_bucket(self, members: list[Member], size: int) -> Bucket:
+        fw, reducer = self._engine.fw, self._reducer
+        dtype, device = fw.dtype(members[0].param), fw.device(members[0].param)
+        weights = fw.full(size, 0, dtype, device)
+        for member in members:
+            if member.numel:
+                fw.assign(view := member.within(fw, weights), member.param)
+                self._point_at(member.param, view)
+        reducer.everyone.broadcast(weights, 0)()
+        grad_dtype = dtype if dtype == "float64" else self._sharding.grad_sync_dtype
+        grads = fw.full(size // reducer.shards.size, 0, grad_dtype, device)
+        return Bucket(
+            members, size, weights, fw.convert(weights, self._wire_dtype(dtype), None), grads
+        )
+
+    def _start_masters(self, members: Mapping[int, Member]) -> None:
+        """With a narrower param_sync_dtype the model sees rounded weights, from the start."""
+        fw, request = self._engine.fw, self._state_request(self._request())
+        positions = {id(p): i for i, p in reversed(list(enumerate(request.params)))}
+        self._engine.store.provide([request.wanted(fw, positions[key]) for key in members])
+        for key, member in members.items():
+            begin, fragment, _ = self._fragments[key]
+            if size := fw.numel(fragment):
+                exact = fw.view(self._homes[key][0].weights, member.offset + begin, [size])
+                fw.assign(self._engine.store.slots[key].views["master"], exact)
+        for bucket in {self._homes[key][0] for key in members}:
+            fw.assign(bucket.weights, bucket.wire)
+        self._state_changed()
+
+    # Gradients.
+
+    def _arrive(self, key: int) -> None:
+        if not self._syncing or gradient_owners.get(key) is not self:
+            return
+        if not self._flush_queued:
+            # So that no bucket is still to come when the user's own collectives start.
+            self._flush_queued = True
+            self._after_backward(self._reducer.flush)
+        self._reducer.arrive(*self._homes[key])
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Gradients accumulate on this rank, until a backward pass outside it or the step."""
+        before, self._syncing = self._syncing, False
+        try:
+            yield
+        finally:
+            self._syncing = before
+
+    def grad_sync(self) -> None:
+        """Finishes reducing the gradients. Collective; `step` does it too."""
+        params = {id(p): p for p in self._request().params}
+        may_be_late = self._sharding.overlap_grad_sync or self._reducer.started
+        if new := [
+            p for key, p in params.items() if key not in self._homes and self._is_trained(p)
+        ]:
+            self._reducer.flush()
+            self._add_buckets(new)
+        self._reducer.settle(may_be_late)
+
+    def _forget_gradients(self) -> None:
+        self._reducer.reset()
+        self._flush_queued = False
+        self._deferred_scaling = self._deferred_clip = None
+
+    def _defer_unscale(self, scaling: Scaling) -> None:
+        self._deferred_scaling = scaling
+
+    def unscale_grads(self, *, grad_scaler: Any) -> None:
+        """`grad_scaler.unscale_(self)`. The gradients are unscaled inside the next step."""
+        if not hasattr(grad_scaler, "_unscale_optimizer"):
+            raise TypeError("DistributedFusedAdam needs twinstep's GradScaler")
+        grad_scaler.unscale_(self)
+
+    def clip_grad_norm(self, max_norm: float) -> Tensor:
+        """Has the next step clip as `clip_grad_norm_` would, and returns the norm. Collective.
+
+        Call `unscale_grads` first, or the norm that is returned still carries the loss scale.
+        """
+        fw = self._engine.fw
+        limit = checks.real("max_norm", fw.number("max_norm", max_norm), "[]")
+        if self._clip_for_limits is None:
+            self._clip_for_limits = self._new_clip()
+        earlier = self._deferred_clip.clip_norm if self._deferred_clip else limit
+        self._deferred_clip = self._clip_for_limits
+        self._deferred_clip.clip_norm = min(limit, earlier)
+        with fw.no_grad():
+            return self._engine.measure(*self._reduced(), self._deferred_scaling or Scaling())
+
+    def _new_clip(self) -> GlobalNormClip:
+        raise NotImplementedError
+
+    def _with_deferred_clip(self, request: Request) -> Request:
+        if (deferred := self._deferred_clip) is None:
+            return request
+        own = {id(group.clip): group.clip for group in request.groups}
+        if len(own) > 1:
+            raise ValueError("clip_grad_norm cannot be combined with groups that clip differently")
+        if (clip := own.popitem()[1]) is not None and limit_and_eps(clip)[0] <= deferred.clip_norm:
+            return request  # one clip after another comes to the lower limit
+        return request._replace(groups=[group._replace(clip=deferred) for group in request.groups])
+
+    # The step.
+
+    def _state_request(self, request: Request) -> Request:
+        reducer, count = self._reducer, len(request.params)
+        fragments = [self._fragments.get(id(p), (0, p, None)) for p in request.params]
+        homes = [self._homes.get(id(p)) for p in request.params]
+        spread = Spread(
+            [weight for _, weight, _ in fragments],
+            [(reducer.everyone,) if home else () for home in homes],
+            [reducer.replicas is None or reducer.replicas.rank == 0] * count,
+            [origin for origin, _, _ in fragments],
+            [home is not None and home[1].had_grad for home in homes],
+        )
+        return request._replace(spread=spread)
+
+    def _reduced(self) -> tuple[Request, Grads]:
+        fw = self._engine.fw
+        self.param_sync()
+        members = [member for _, member in self._homes.values()]
+        if [fw.address(member.param) for member in members] != self._addresses:
+            raise RuntimeError(
+                "a parameter has left DistributedFusedAdam's buffer, through model.to(), "
+                "`.data =` or a second optimizer. Move the model before building the optimizer."
+            )
+        self.grad_sync()
+        request = self._with_deferred_clip(self._state_request(self._request()))
+        grads = [self._fragments.get(id(p), (0, p, None))[2] for p in request.params]
+        return request, grads
+
+    def _sharded_step(self, has_other_clip: bool, has_stock_scaler: bool) -> None:
+        fw, shards = self._engine.fw, self._reducer.shards
+        if has_other_clip:
+            raise TypeError("DistributedFusedAdam's grad_clip must be a ClipGradByGlobalNorm")
+        if has_stock_scaler:
+            raise TypeError("the stock GradScaler cannot see sharded gradients; use twinstep's")
+        request, grads = self._reduced()
+        for bucket in self._reducer.buckets:
+            if bucket.wire is not bucket.weights:  # someone may have written the model
+                fw.assign(*(shards.part(t, shards.rank) for t in (bucket.wire, bucket.weights)))
+        self._engine.step(request, grads, self._deferred_scaling)
+        self._forget_gradients()
+        self._consolidated = None
+
+        self._mark_written([member.param for _, member in self._homes.values()])
+        for bucket in reversed(self._reducer.buckets):  # as forward will need them
+            bucket.gathering = partial(shards.all_gather(bucket.wire))
+        # If a parameter's layer did not run, no hook waits for it, and it may be used anyway.
+        overlap = self._sharding.overlap_param_sync and not fw.is_capturing()
+        self._wait_for(
+            [m.param for key, (_, m) in self._homes.items() if not (overlap and key in self._used)]
+        )
+        self._used.clear()
+
+    def _wait_for(self, params: Sequence[Tensor] | None = None) -> None:
+        if params is None:
+            return self.param_sync()
+        for param in params:
+            if home := self._homes.get(id(param)):
+                home[0].finish_gathering(self._engine.fw)
+                self._used.add(id(param))
+
+    def param_sync(self) -> None:
+        """Waits until the parameters are whole. Only `overlap_param_sync` makes that necessary."""
+        for bucket in self._reducer.buckets:
+            bucket.finish_gathering(self._engine.fw)
+
+    # State.
+
+    def _shard_tag(self) -> str:
+        shards = self._reducer.shards
+        layout = [
+            (b.size, [(m.shape, m.order, m.offset) for m in b.members])
+            for b in self._reducer.buckets
+        ]
+        digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:8]
+        return f"rank {shards.rank} of {shards.size}, layout {digest}"
+
+    def _checkpoint_ranks(self) -> Ranks:
+        self.param_sync()
+        return self._reducer.everyone
+
+    def _checkpoint_records(self) -> dict[int, Record]:
+        params, shards = self._request().params, self._reducer.shards
+        return {
+            position: scattered(self._engine.fw, shards, *self._homes[id(params[position])], record)
+            for position, record in FusedOptimizer._records(self).items()
+        }
+
+    def consolidate_state_dict(self) -> None:
+        """Gathers the state on rank 0's host, for `state_dict()` until a step. Collective."""
+        fw, keep = self._engine.fw, self._reducer.everyone.rank == 0
+        whole: dict[int, Record] = {}
+        with fw.no_grad():
+            for position, record in self._checkpoint_records().items():
+                values = {
+                    k: v.gather() if isinstance(v, Scattered) else v for k, v in record.items()
+                }
+                if keep:
+                    whole[position] = {k: fw.convert(v, None, fw.host) for k, v in values.items()}
+        self._consolidated = whole if keep else None
+
+    def _records(self) -> dict[int, Record]:
+        return FusedOptimizer._records(self) if self._consolidated is None else self._consolidated
+
+    def _extras(self) -> dict[str, Any]:
+        return super()._extras() | (
+            {"shard": self._shard_tag()} if self._consolidated is None else {}
+        )
+
+    def _prepare_load(
+        self, request: Request, records: Mapping[int, Record], extras: Mapping[str, Any] | None
+    ) -> Callable[[], None]:
+        fw, shards = self._engine.fw, self._reducer.shards
+        if extras is not None and extras.get("shard") == self._shard_tag():
+            extras = {**extras, "shard": None}
+        elif extras is None or extras.get("shard") is None:
+            with fw.no_grad():
+                records = {
+                    position: cut(fw, shards, *home, request.wanted(fw, position), record)
+                    if (home := self._homes.get(id(request.params[position])))
+                    else record
+                    for position, record in records.items()
+                }
+        load = super()._prepare_load(request, records, extras)
+
+        def load_and_forget() -> None:
+            self._consolidated = None
+            load()
+
+        return load_and_forget
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("DistributedFusedAdam cannot be pickled or copied; use its state_dict()")
+
+
+def _call(optimizer: "weakref.ref[ShardedOptimizer]", method: str, *arguments: Any) -> None:
+    """For hooks, which must not keep a discarded optimizer at work."""
+    if (alive := optimizer()) is not None:
+        getattr(alive, method)(*arguments)
