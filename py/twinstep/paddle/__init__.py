@@ -1,0 +1,22 @@
+"""twinstep for PaddlePaddle."""
+
+from twinstep.paddle import ops  # noqa: F401  # isort: skip  (first: it explains a missing framework)
+from twinstep.paddle import fp8
+from twinstep.paddle.checkpoint import load_checkpoint, save_checkpoint
+from twinstep.paddle.clip import ClipGradByGlobalNorm, clip_grad_norm_, grad_norm
+from twinstep.paddle.distributed import DistributedFusedAdam
+from twinstep.paddle.optimizer import FusedAdam, FusedAdamW
+from twinstep.paddle.scaler import GradScaler
+
+__all__ = [
+    "ClipGradByGlobalNorm",
+    "DistributedFusedAdam",
+    "FusedAdam",
+    "FusedAdamW",
+    "GradScaler",
+    "clip_grad_norm_",
+    "fp8",
+    "grad_norm",
+    "load_checkpoint",
+    "save_checkpoint",
+]

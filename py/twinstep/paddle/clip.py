@@ -1,0 +1,125 @@
+"""Gradient norms and clipping."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import paddle
+
+from twinstep import _core
+from twinstep.core import gradients
+from twinstep.core.clip import GlobalNormClip, limit_and_eps
+from twinstep.paddle import ops
+from twinstep.paddle.framework import FRAMEWORK
+
+Parameters: TypeAlias = paddle.Tensor | Iterable[paddle.Tensor]
+Pairs = list[tuple[Any, Any]]
+
+
+class ClipGradByGlobalNorm(GlobalNormClip, paddle.nn.ClipGradByGlobalNorm):
+    """Multiplies gradients by `min(1, clip_norm / (norm + eps))`, with one L2 norm over them all.
+
+    Pass it as `grad_clip=` to any optimizer. FusedAdam and FusedAdamW fold it into their step.
+
+    >>> weight = paddle.create_parameter([2], "float32")
+    >>> weight.grad = paddle.to_tensor([3.0, 4.0])
+    >>> clip = ClipGradByGlobalNorm(2.5)
+    >>> paddle.optimizer.SGD(parameters=[weight], grad_clip=clip).step()
+    >>> clip.grad_norm.item(), weight.grad.tolist()
+    (5.0, [1.5, 2.0])
+
+    A parameter with `need_clip=False` is left out. If the norm is not finite, the gradients are
+    left alone.
+    """
+
+    _fw = FRAMEWORK
+    should_comm_on_shard_dim = False  # auto-parallel sets it when each rank holds a shard
+
+    @paddle.no_grad()
+    def _dygraph_clip(self, params_grads: Pairs) -> Pairs:
+        self._refuse_shards()
+        params = [p for p, _ in params_grads]
+        grads = gradients.writable(FRAMEWORK, params, [g for _, g in params_grads])
+        self._clip(params, grads)
+        return [(p, g) for p, g in zip(params, grads, strict=True) if g is not None]
+
+    def _pir_clip(self, params_grads: Pairs) -> Pairs:
+        self._refuse_shards()
+        if self._apart:
+            raise NotImplementedError("process_group is for dynamic mode")
+        pairs = [(p, g) for p, g in params_grads if g is not None]
+        grads = [g for p, g in pairs if getattr(p, "need_clip", True)]
+        if not grads:
+            return pairs
+        if not all(g.is_dense_tensor_type() and not g.is_dist() for g in grads):
+            raise NotImplementedError("in a static program, twinstep clips dense gradients only")
+        elements = sum(math.prod(p.shape) for p, _ in pairs)
+        cells, any_double = 1 + len(grads), any(g.dtype.name == "FLOAT64" for g in grads)
+        tensors = (
+            paddle.empty([_core.workspace_words(len(grads), elements, 1)], "int64"),
+            grads,
+            paddle.empty([cells], "float64"),
+            paddle.empty([cells], "float64" if any_double else "float32"),
+        )
+        numbers = (2.0, *limit_and_eps(self), _core.MEASURE | _core.DECIDE | _core.APPLY)
+        ops.call("declared_clip", tensors, numbers, ops.ASK_PADDLE_FOR_STREAM)
+        # The inputs, which the operator has written. Computing on its outputs corrupts them.
+        return pairs
+
+    def _refuse_shards(self) -> None:
+        if self.should_comm_on_shard_dim:
+            raise NotImplementedError(
+                "twinstep's clip does not support auto-parallel sharding, and will not clip by "
+                "one rank's norm; use paddle.nn.ClipGradByGlobalNorm there"
+            )
+
+    def _static_clip(self, *arguments: Any) -> Any:
+        raise NotImplementedError(
+            "twinstep's clip runs in dynamic mode and in PIR programs, not in legacy static graphs"
+        )
+
+    _process_context = _create_operators = _static_clip
+
+
+def _dynamic_only(name: str) -> None:
+    if not paddle.in_dynamic_mode():
+        raise RuntimeError(f"{name} can only run in dynamic mode")
+
+
+def clip_grad_norm_(
+    parameters: Parameters,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    *,
+    process_group: Any = None,
+) -> paddle.Tensor:
+    """`paddle.nn.utils.clip_grad_norm_`, with a true norm.
+
+    >>> weight = paddle.create_parameter([2], "float32")
+    >>> weight.grad = paddle.to_tensor([3.0, 4.0])
+    >>> clip_grad_norm_(weight, 1.0).item()
+    5.0
+    """
+    _dynamic_only("clip_grad_norm_")
+    return gradients.clip_grad_norm(
+        FRAMEWORK, parameters, max_norm, norm_type, error_if_nonfinite, process_group
+    )
+
+
+def grad_norm(
+    parameters: Parameters,
+    norm_type: float = 2.0,
+    *,
+    per_tensor: bool = False,
+    process_group: Any = None,
+) -> paddle.Tensor:
+    """The norm of the parameters' gradients, or one for each parameter. It changes nothing.
+
+    >>> weight = paddle.create_parameter([2], "float32")
+    >>> weight.grad = paddle.to_tensor([3.0, 4.0])
+    >>> grad_norm([weight], 1).item()
+    7.0
+    """
+    _dynamic_only("grad_norm")
+    return gradients.grad_norm(FRAMEWORK, parameters, norm_type, per_tensor, process_group)

@@ -1,0 +1,156 @@
+"""ZeRO-2 on paddle.distributed."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+from paddle.optimizer.lr import LRScheduler
+
+from twinstep.core import checks
+from twinstep.core.plan import Request
+from twinstep.core.sharded import ShardedOptimizer, Sharding, refuse_trainer
+from twinstep.paddle.clip import ClipGradByGlobalNorm, Pairs
+from twinstep.paddle.optimizer import FusedAdamW, Number
+from twinstep.paddle.optimizer_base import parameters_of
+
+
+class DistributedFusedAdam(ShardedOptimizer, FusedAdamW):
+    """FusedAdamW with gradients averaged over the ranks, and state and gradients sharded.
+
+    It takes the place of DataParallel, and works in a single process too:
+
+    >>> weight = paddle.create_parameter([2], "float32")
+    >>> optimizer = DistributedFusedAdam(parameters=[weight], grad_clip=ClipGradByGlobalNorm(1.0))
+    >>> (weight * paddle.to_tensor([3.0, 4.0])).sum().backward()
+    >>> optimizer.step()
+    >>> optimizer.grad_norm.item(), weight.grad
+    (5.0, None)
+
+    docs/distributed.md describes the arguments from `adam_w_mode` on.
+    """
+
+    def __init__(
+        self,
+        learning_rate: float | LRScheduler = 0.001,
+        beta1: Number = 0.9,
+        beta2: Number = 0.999,
+        epsilon: Number = 1e-8,
+        parameters: Sequence[Any] | None = None,
+        weight_decay: Number = 0.01,
+        use_lowprecision_moment: bool = False,
+        lr_ratio: Callable[[paddle.Tensor], float] | None = None,
+        apply_decay_param_fun: Callable[[str], bool] | None = None,
+        grad_clip: Any = None,
+        lazy_mode: bool = False,
+        multi_precision: bool | None = None,
+        amsgrad: bool = False,
+        name: str | None = None,
+        *,
+        master_weights: bool | str | None = None,
+        moment_dtype: Any = None,
+        skip_nonfinite: bool | None = None,
+        capturable: bool = False,
+        seed: int = 0,
+        adam_w_mode: bool = True,
+        process_group: Any = None,
+        distributed_process_group: Any = None,
+        redundant_process_group: Any = None,
+        bucket_cap_mb: float = 25,
+        overlap_grad_sync: bool = True,
+        overlap_param_sync: bool = False,
+        average_grad_sync: bool = True,
+        grad_sync_dtype: Any = None,
+        param_sync_dtype: Any = None,
+        model: paddle.nn.Layer | None = None,
+    ) -> None:
+        given = locals()
+        self._adam_w_mode = checks.flag("adam_w_mode", adam_w_mode)
+        names = ("master_weights", "moment_dtype", "skip_nonfinite", "capturable", "seed")
+        FusedAdamW.__init__(
+            *(self, learning_rate, beta1, beta2, epsilon, parameters, weight_decay),
+            *(use_lowprecision_moment, lr_ratio, apply_decay_param_fun, grad_clip, lazy_mode),
+            *(multi_precision, amsgrad, name),
+            **{keyword: given[keyword] for keyword in names},
+        )
+        self._shard(Sharding.among(given), model)
+
+    def _request(self) -> Request:
+        request = super()._request()
+        if self._adam_w_mode:
+            return request
+        groups = [group._replace(decay=0.0, l2=group.l2 or group.decay) for group in request.groups]
+        return request._replace(groups=groups)
+
+    def _is_trained(self, param: paddle.Tensor) -> bool:
+        return not param.stop_gradient
+
+    def _point_at(self, param: paddle.Tensor, view: paddle.Tensor) -> None:
+        param.get_tensor()._share_data_with(view.get_tensor())
+
+    def _on_gradient(self, param: paddle.Tensor, callback: Callable[[], None]) -> None:
+        param._register_backward_hook(callback)
+
+    def _after_backward(self, callback: Callable[[], None]) -> None:
+        paddle.base.core.eager._add_backward_final_hook(callback)
+
+    def _before_use(
+        self, model: Any, wait: Callable[[Sequence[paddle.Tensor] | None], None]
+    ) -> None:
+        for layer in model.sublayers(include_self=True):
+            if layer.parameters(include_sublayers=False):
+                params = layer.parameters()
+                layer.register_forward_pre_hook(lambda *_, p=params: wait(p))
+            layer.register_state_dict_hook(lambda _: wait(None))  # loading calls state_dict too
+
+    def _mark_written(self, params: list[paddle.Tensor]) -> None:
+        for param in params:
+            param._bump_inplace_version()
+
+    @staticmethod
+    def _scale_in_place(tensor: paddle.Tensor, factor: float) -> object:
+        return tensor.scale_(factor)
+
+    def _new_clip(self) -> ClipGradByGlobalNorm:
+        return ClipGradByGlobalNorm(0.0, eps=1e-6)
+
+    def _update(self, given: Pairs | None = None, by_fleet: bool = False) -> None:
+        if given is not None or not paddle.in_dynamic_mode():
+            raise NotImplementedError(
+                "DistributedFusedAdam collects its own gradients: call step(), in dynamic mode, "
+                "and do not wrap it in fleet.distributed_optimizer"
+            )
+        found_inf, self._found_inf = self._found_inf, None
+        with paddle.no_grad():
+            self._sharded_step(
+                self._other_clip(parameters_of(self)) is not None, found_inf is not None
+            )
+
+    def minimize(
+        self,
+        loss: Any,
+        startup_program: Any = None,
+        parameters: Any = None,
+        no_grad_set: Any = None,
+    ) -> tuple[None, Pairs]:
+        """`step`. There are no gradients to return."""
+        # Model.prepare does not touch the optimizer, so this is the first sign of it.
+        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+        if "paddle.hapi.model" in callers:
+            refuse_trainer("paddle.Model")
+        if parameters or no_grad_set:
+            raise ValueError(
+                "DistributedFusedAdam steps all parameters: drop parameters and no_grad_set"
+            )
+        self._update()
+        return None, []
+
+    def clear_grad(self, set_to_zero: bool = True) -> None:
+        """Also discards gradients that have been reduced. After a step there is nothing to do."""
+        self._forget_gradients()
+        super().clear_grad(False)  # zeros would be gradients, and too late for their buckets
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__().removesuffix(')')}, {self._sharding})"
+
+    __str__ = __repr__

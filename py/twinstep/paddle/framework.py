@@ -1,0 +1,207 @@
+"""PaddlePaddle, as the shared logic sees it."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import repeat
+from typing import Any
+
+from twinstep.paddle import ops  # isort: skip  (first: it explains a missing Paddle)
+
+import numpy as np
+import paddle
+from paddle.base import core
+from paddle.base.framework import _current_expected_place, _dygraph_place_guard
+from paddle.nn.clip import merge_selected_rows
+
+from twinstep.core.framework import Framework, Tensor
+from twinstep.core.ranks import Axes, Ranks
+from twinstep.paddle import ranks
+
+_NAMES = ("float16", "bfloat16", "float32", "float64", "int8", "int16", "int32", "int64")
+_DTYPE_NAMES = {getattr(paddle, name): name for name in (*_NAMES, "uint8", "bool", "complex64")}
+_place = operator.attrgetter("place")
+# Paddle 3.3 loses 56 bytes whenever Python constructs a Tensor, as `_slice` does.
+_SLICE_LEAKS = (int(paddle.version.major), int(paddle.version.minor)) >= (3, 3)
+
+
+@functools.cache
+def place_of(gpu: int | None) -> Any:
+    place = core.Place()
+    place.set_place(paddle.CPUPlace() if gpu is None else paddle.CUDAPlace(gpu))
+    return place
+
+
+def _one_object_for(place: Any) -> Any:
+    """Before Paddle 3.2, a Place equals only itself. Pinned memory is the host's."""
+    if place.is_cpu_place() or place.is_cuda_pinned_place():
+        return place_of(None)
+    return place_of(place.gpu_device_id()) if place.is_gpu_place() else place
+
+
+class Paddle(Framework):
+    name = "paddle"
+    ops_see_strides = False
+
+    def __init__(self) -> None:
+        self.host = place_of(None)
+        self.address = paddle.Tensor.data_ptr
+        self.device = lambda tensor: _one_object_for(tensor.place)
+        self.is_contiguous = paddle.Tensor.is_contiguous
+        self.numel = paddle.Tensor._numel
+
+    def run(
+        self, op: str, device: Any, tensors: tuple[Any, ...], numbers: tuple[float, ...]
+    ) -> None:
+        on_gpu = device.is_gpu_place()
+        stream = core._get_current_stream(device.gpu_device_id()).cuda_stream if on_gpu else 0
+        ops.call(op, tensors, numbers, stream)
+
+    def no_grad(self) -> AbstractContextManager[Any]:
+        return paddle.no_grad()
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, paddle.Tensor)
+
+    def dtype_name(self, dtype: Any) -> str:
+        return _DTYPE_NAMES.get(dtype) or str(dtype).removeprefix("paddle.")
+
+    def is_gpu(self, device: Any) -> bool:
+        if not (device.is_cpu_place() or device.is_gpu_place()):
+            raise ValueError(f"twinstep runs on the CPU and on CUDA, but got device {device}")
+        return bool(device.is_gpu_place())
+
+    def devices(self, tensors: Sequence[Tensor]) -> list[Any]:
+        if tensors and all(map(tensors[0].place._equals, map(_place, tensors))):
+            return [self.device(tensors[0])] * len(tensors)
+        return super().devices(tensors)
+
+    def working_on(self, device: Any) -> AbstractContextManager[Any]:
+        elsewhere = device.is_gpu_place() and not device._equals(_current_expected_place())
+        return (
+            _dygraph_place_guard(paddle.CUDAPlace(device.gpu_device_id()))
+            if elsewhere
+            else nullcontext()
+        )
+
+    def is_capturing(self) -> bool:
+        return bool(core.is_cuda_graph_capturing())
+
+    def empty(self, size: int, dtype: str, device: Any) -> Tensor:
+        return paddle._C_ops.empty([size], getattr(paddle, dtype), device)
+
+    def full(self, size: int, value: float, dtype: str, device: Any) -> Tensor:
+        return paddle._C_ops.full([size], value, getattr(paddle, dtype), device)
+
+    def pinned_zero(self) -> Tensor:
+        return core.eager.Tensor(value=np.zeros(1, np.int64), place=paddle.CUDAPinnedPlace())
+
+    def from_numpy(self, array: np.ndarray) -> Tensor:
+        shares = array.flags.c_contiguous and array.size > 0
+        return core.eager.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=shares)
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        # numpy() of a view copies all of the memory that it is a view of.
+        return self.copy(tensor).numpy()
+
+    def convert(self, tensor: Tensor, dtype: str | None, device: Any) -> Tensor:
+        cast = dtype is not None and dtype != self.dtype(tensor)
+        move = device is not None and not tensor.place._equals(device)
+        if (cast or move) and not tensor.is_contiguous():
+            tensor = self.copy(tensor)
+        if move:
+            tensor = tensor._copy_to(device, True)
+        if not cast:
+            return tensor
+        with self.working_on(tensor.place):
+            return tensor.astype(dtype)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        # Not contiguous(), which changes the tensor itself and cuts a view off from its base.
+        with self.working_on(tensor.place):
+            if self.numel(tensor) == 0:  # which Paddle 2.6 cannot clone
+                return paddle._C_ops.empty(tensor.shape, tensor.dtype, tensor.place)
+            return tensor.clone()
+
+    def assign(self, target: Tensor, source: Tensor) -> None:
+        source = self.convert(source, self.dtype(target), target.place)
+        with self.working_on(target.place):
+            paddle.assign(source if source.is_contiguous() else source.clone(), target)
+
+    def clear(self, tensor: Tensor) -> None:
+        size = self.numel(tensor)
+        if size and tensor.is_contiguous():
+            with self.working_on(tensor.place):
+                tensor.zero_()
+        elif size:
+            self.assign(
+                tensor, self.full(size, 0, self.dtype(tensor), tensor.place).view(tensor.shape)
+            )
+
+    def drop_gradient(self, param: Tensor) -> None:
+        try:
+            param.grad = None
+        except ValueError:  # Paddle 3.0 and 2.6
+            param.clear_gradient(False)
+
+    def maximum(self, a: Tensor, b: Tensor) -> Tensor:
+        with self.working_on(a.place):
+            return paddle.where(paddle.logical_or(a > b, paddle.isnan(a)), a, b)
+
+    def view(self, flat: Tensor, offset: int, shape: Sequence[int]) -> Tensor:
+        size = math.prod(shape)
+        if size == 0:
+            return paddle._C_ops.empty(list(shape), flat.dtype, flat.place)
+        if _SLICE_LEAKS:
+            view = flat.detach()[offset : offset + size]
+            if view.data_ptr() == flat.data_ptr() + offset * flat.element_size():  # not a copy
+                return view.view(list(shape))
+        view = flat._slice(offset, offset + size)
+        view.get_tensor()._set_dims(list(shape))
+        return view
+
+    def strides(self, tensor: Tensor) -> Sequence[int]:
+        return tensor.strides
+
+    def permute(self, tensor: Tensor, order: Sequence[int]) -> Tensor:
+        view = tensor.transpose(list(order))
+        if view.data_ptr() != tensor.data_ptr():
+            raise RuntimeError("strided tensors need FLAGS_use_stride_kernel=1")
+        return view
+
+    def contiguous_view(self, tensor: Tensor) -> Tensor | None:
+        has_odd_axis = 1 in tensor.shape and self.numel(tensor) > 1
+        if has_odd_axis and (squeezed := tensor.squeeze()).is_contiguous():
+            view = squeezed.view(tensor.shape)
+            if view.is_contiguous() and view.data_ptr() == tensor.data_ptr():
+                return view
+        return None
+
+    def all_dense(self, tensors: Sequence[Tensor]) -> bool:
+        return all(map(paddle.Tensor.is_dense, tensors))
+
+    def merge_sparse(self, grad: Tensor) -> Tensor:
+        if not grad.is_selected_rows():
+            kind = "distributed" if grad.is_dist() else "sparse COO or CSR"
+            raise TypeError(f"twinstep takes dense and SelectedRows gradients, got a {kind} tensor")
+        return merge_selected_rows(grad)
+
+    def sparse_values(self, grad: Tensor) -> Tensor:
+        return grad._get_tensor_from_selected_rows()
+
+    def has_ranks(self) -> bool:
+        return bool(paddle.distributed.is_initialized())
+
+    def ranks(self, process_group: Any) -> Ranks:
+        return ranks.of(self, process_group)
+
+    def any_sharded(self, params: Sequence[Tensor]) -> bool:
+        return any(map(getattr, params, repeat("is_distributed"), repeat(False)))
+
+    def shard_of(self, param: Tensor, apart: Axes) -> tuple[Tensor, Axes, bool]:
+        return param, (), ranks.is_first_copy(param, apart)
+
+
+FRAMEWORK = Paddle()

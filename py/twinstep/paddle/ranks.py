@@ -1,0 +1,116 @@
+"""paddle.distributed's collectives, and what fleet says of its sharding."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle.distributed.communication.group import Group, _get_global_group
+
+from twinstep.core.framework import Framework, Tensor
+from twinstep.core.ranks import Alone, Axes, Ranks, Wait, done
+
+_known: dict[int, Ranks] = {}  # by id of the group, which each keeps alive
+
+
+def of(fw: Framework, group: Any) -> Ranks:
+    if group is None and not dist.is_initialized():
+        return Alone(fw)
+    group = _get_global_group() if group is None else group
+    if not isinstance(group, Group) or dist.get_rank() not in group.ranks:
+        raise TypeError(f"expected a process group that this rank is in, got {group!r}")
+    if group.nranks == 1:  # it has no back end
+        return _known.setdefault(id(group), _Single(fw, group))
+    if id(group) not in _known:
+        _known[id(group)] = PaddleRanks(fw, group)
+    return _known[id(group)]
+
+
+class _Single(Alone):
+    def __init__(self, fw: Framework, group: Any) -> None:
+        super().__init__(fw)
+        self.members, self._group = tuple(group.ranks), group
+
+
+class PaddleRanks(Ranks):
+    def __init__(self, fw: Framework, group: Any) -> None:
+        super().__init__(fw, group.ranks, group.rank)
+        self._group = group
+        self._gloo = group.backend.upper() == "GLOO"
+
+    @property
+    def device(self) -> Any:
+        return self.fw.host if self._gloo else self.fw.device(paddle.empty([1]))
+
+    def _reduce(self, tensor: Tensor, maximum: bool) -> tuple[Wait, Tensor]:
+        if self._gloo and tensor.dtype == paddle.float16:  # gloo would add the bits as integers
+            tensor = tensor.astype("float32")
+        op = dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM
+        return dist.all_reduce(tensor, op, self._group, sync_op=False).wait, tensor
+
+    def all_reduce(self, tensor: Tensor, maximum: bool = False) -> None:
+        wait, result = self._reduce(tensor, maximum)
+        wait()
+        if result is not tensor:
+            self.fw.assign(tensor, result)
+
+    def broadcast(self, tensor: Tensor, source: int) -> Wait:
+        task = dist.broadcast(tensor, self.members[source], self._group, sync_op=False)
+        return done if task is None else task.wait
+
+    def reduce_scatter(self, part: Tensor, flat: Tensor) -> Wait:
+        if not self._gloo:
+            return dist.stream.reduce_scatter(part, flat, group=self._group, sync_op=False).wait
+        wait, result = self._reduce(flat, False)  # gloo has neither this nor all-to-all
+
+        def finish() -> None:
+            wait()
+            self.fw.assign(part, self.part(result, self.rank))
+
+        return finish
+
+    def all_gather(self, flat: Tensor) -> Wait:
+        if self._gloo:
+            return super().all_gather(flat)
+        own = self.part(flat, self.rank)
+        return dist.stream.all_gather(flat, own, self._group, sync_op=False).wait
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        values: list[Any] = []
+        dist.all_gather_object(values, value, self._group)
+        return values
+
+
+def _topology() -> Any:
+    return getattr(dist.fleet.fleet, "_hcg", None)
+
+
+def fleet_axes(
+    fw: Framework, params: Sequence[Tensor], clips: Iterable[Any], by_fleet: bool
+) -> Axes:
+    """The ranks that hold other parameters, if something shows that fleet is stepping these."""
+    topology = _topology()
+    if topology is None or not (
+        by_fleet or fw.any_sharded(params) or any(hasattr(c, "_hcg") for c in clips)
+    ):
+        return ()
+    kinds = ("sharding", "model", "pipe")
+    groups = [getattr(topology, f"get_{kind}_parallel_group")() for kind in kinds]
+    return tuple(of(fw, group) for group in groups if group is not None and group.nranks > 1)
+
+
+def is_first_copy(param: Tensor, apart: Axes) -> bool:
+    """Under fleet's tensor parallelism, a parameter without the mark is on every such rank."""
+    marked = getattr(param, "is_distributed", False)
+    if marked and not apart:
+        raise ValueError(
+            f"{param.name} is one part of a tensor-parallel weight, and this rank's norm would not "
+            "be the model's; pass process_group="
+        )
+    topology = _topology()
+    if marked or topology is None or topology.get_model_parallel_world_size() == 1:
+        return True
+    across = set(topology.get_model_parallel_group().ranks)
+    return topology.get_model_parallel_rank() == 0 or not any(
+        across <= set(r.members) for r in apart
+    )

@@ -1,0 +1,22 @@
+"""twinstep for PyTorch."""
+
+from twinstep.torch import ops  # noqa: F401  # isort: skip  (first: it explains a missing framework)
+from twinstep.torch import fp8
+from twinstep.torch.checkpoint import load_checkpoint, save_checkpoint
+from twinstep.torch.clip import ClipGradByGlobalNorm, clip_grad_norm_, grad_norm
+from twinstep.torch.distributed import DistributedFusedAdam
+from twinstep.torch.optimizer import FusedAdam, FusedAdamW
+from twinstep.torch.scaler import GradScaler
+
+__all__ = [
+    "ClipGradByGlobalNorm",
+    "DistributedFusedAdam",
+    "FusedAdam",
+    "FusedAdamW",
+    "GradScaler",
+    "clip_grad_norm_",
+    "fp8",
+    "grad_norm",
+    "load_checkpoint",
+    "save_checkpoint",
+]

@@ -1,0 +1,77 @@
+"""Gradient norms and clipping."""
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import torch
+
+from twinstep.core import gradients
+from twinstep.core.clip import GlobalNormClip
+from twinstep.torch.framework import FRAMEWORK
+
+Parameters: TypeAlias = torch.Tensor | Iterable[torch.Tensor]
+
+
+class ClipGradByGlobalNorm(GlobalNormClip):
+    """Multiplies gradients by `min(1, clip_norm / (norm + eps))`, with one L2 norm over them all.
+
+    Pass it as `grad_clip=` to FusedAdam or FusedAdamW, or call it before any optimizer's step:
+
+    >>> weight = torch.zeros(2, requires_grad=True)
+    >>> weight.grad = torch.tensor([3.0, 4.0])
+    >>> ClipGradByGlobalNorm(2.5)([weight]).item(), weight.grad.tolist()
+    (5.0, [1.5, 2.0])
+
+    A parameter whose `need_clip` attribute is False is left out. If the norm is not finite, the
+    gradients are left alone.
+    """
+
+    _fw = FRAMEWORK
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def __call__(self, parameters: Parameters) -> torch.Tensor:
+        """Clips in place, and returns the norm from before."""
+        params = gradients.parameter_list(FRAMEWORK, parameters)
+        self._clip(params, gradients.own_gradients(FRAMEWORK, params))
+        return self.grad_norm
+
+
+@torch.compiler.disable
+def clip_grad_norm_(
+    parameters: Parameters,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+    *,
+    process_group: Any = None,
+) -> torch.Tensor:
+    """`torch.nn.utils.clip_grad_norm_`, with a true norm. `foreach` has nothing to choose from.
+
+    >>> weight = torch.zeros(2, requires_grad=True)
+    >>> weight.grad = torch.tensor([3.0, 4.0])
+    >>> clip_grad_norm_(weight, 1.0).item()
+    5.0
+    """
+    return gradients.clip_grad_norm(
+        FRAMEWORK, parameters, max_norm, norm_type, error_if_nonfinite, process_group
+    )
+
+
+@torch.compiler.disable
+def grad_norm(
+    parameters: Parameters,
+    norm_type: float = 2.0,
+    *,
+    per_tensor: bool = False,
+    process_group: Any = None,
+) -> torch.Tensor:
+    """The norm of the parameters' gradients, or one for each parameter. It changes nothing.
+
+    >>> weight = torch.zeros(2, requires_grad=True)
+    >>> weight.grad = torch.tensor([3.0, 4.0])
+    >>> grad_norm([weight], 1).item()
+    7.0
+    """
+    return gradients.grad_norm(FRAMEWORK, parameters, norm_type, per_tensor, process_group)

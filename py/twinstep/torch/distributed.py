@@ -1,0 +1,143 @@
+"""ZeRO-2 on torch.distributed."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from twinstep.core import checks
+from twinstep.core.plan import Request
+from twinstep.core.sharded import ShardedOptimizer, Sharding, refuse_trainer
+from twinstep.torch.clip import ClipGradByGlobalNorm
+from twinstep.torch.optimizer import FusedAdam, Number
+
+
+class DistributedFusedAdam(ShardedOptimizer, FusedAdam):
+    """FusedAdamW with gradients averaged over the ranks, and state and gradients sharded.
+
+    It takes the place of DistributedDataParallel, and works in a single process too:
+
+    >>> weight = torch.zeros(2, requires_grad=True)
+    >>> optimizer = DistributedFusedAdam([weight], grad_clip=ClipGradByGlobalNorm(1.0))
+    >>> (weight * torch.tensor([3.0, 4.0])).sum().backward()
+    >>> optimizer.step()
+    >>> optimizer.grad_norm.item(), weight.grad
+    (5.0, None)
+
+    docs/distributed.md describes the arguments from `adam_w_mode` on.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        grad_clip: ClipGradByGlobalNorm | None = None,
+        master_weights: bool | str | None = None,
+        moment_dtype: str | torch.dtype | None = None,
+        skip_nonfinite: bool | None = None,
+        seed: int = 0,
+        adam_w_mode: bool = True,
+        process_group: Any = None,
+        distributed_process_group: Any = None,
+        redundant_process_group: Any = None,
+        bucket_cap_mb: float = 25,
+        overlap_grad_sync: bool = True,
+        overlap_param_sync: bool = False,
+        average_grad_sync: bool = True,
+        grad_sync_dtype: str | torch.dtype | None = None,
+        param_sync_dtype: str | torch.dtype | None = None,
+        model: torch.nn.Module | None = None,
+    ) -> None:
+        given = locals()
+        names = ["maximize", "foreach", "capturable", "differentiable", "fused", "grad_clip"]
+        names += ["master_weights", "moment_dtype", "skip_nonfinite", "seed"]
+        FusedAdam.__init__(
+            *(self, params, lr, betas, eps, weight_decay, amsgrad),
+            decoupled_weight_decay=checks.flag("adam_w_mode", adam_w_mode),
+            **{name: given[name] for name in names},
+        )
+        self._shard(Sharding.among(given), model)
+
+    # These two are how trainers wrap an optimizer, so they refuse at set-up.
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        refuse_trainer("Accelerate or the Hugging Face Trainer")
+
+    def __init_subclass__(cls) -> None:
+        if any(base.__name__ in ("LightningOptimizer", "_FabricOptimizer") for base in cls.__mro__):
+            refuse_trainer("Lightning")
+        super().__init_subclass__()
+
+    def _is_trained(self, param: torch.Tensor) -> bool:
+        return bool(param.requires_grad)
+
+    def _point_at(self, param: torch.Tensor, view: torch.Tensor) -> None:
+        param.data = view
+
+    def _on_gradient(self, param: torch.Tensor, callback: Callable[[], None]) -> None:
+        param.register_post_accumulate_grad_hook(lambda _: callback())
+
+    def _after_backward(self, callback: Callable[[], None]) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+    def _before_use(
+        self, model: Any, wait: Callable[[Sequence[torch.Tensor] | None], None]
+    ) -> None:
+        for module in model.modules():
+            if next(module.parameters(recurse=False), None) is not None:
+                params = list(module.parameters())
+                module.register_forward_pre_hook(lambda *_, p=params: wait(p), prepend=True)
+            module.register_state_dict_pre_hook(lambda *_: wait(None))
+            module.register_load_state_dict_pre_hook(lambda *_: wait(None))
+
+    def _mark_written(self, params: list[torch.Tensor]) -> None:
+        torch.autograd.graph.increment_version(params)
+
+    @staticmethod
+    def _scale_in_place(tensor: torch.Tensor, factor: float) -> object:
+        return tensor.mul_(factor)
+
+    def _new_clip(self) -> ClipGradByGlobalNorm:
+        return ClipGradByGlobalNorm(0.0, eps=1e-6)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """So that the stock scaler comes here, and is told what to use instead."""
+        return True
+
+    def _update(self, request: Request) -> None:
+        self._sharded_step(self._other_clip(request) is not None, self._stock_scaling() is not None)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Also discards gradients that have been reduced. After a step there is nothing to do."""
+        self._forget_gradients()
+        super().zero_grad()  # zeros would be gradients, and too late for their buckets
+
+    def _adopt_edited_state(self, request: Request) -> None:
+        if self._state_was_edited():
+            raise RuntimeError("DistributedFusedAdam's state is sharded; use load_state_dict")
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's shard, or on rank 0 after `consolidate_state_dict` the whole state."""
+        live, params = self.state, self._request().params
+        self.state = {
+            params[position]: dict(record) for position, record in self._records().items()
+        }
+        try:
+            return super().state_dict()
+        finally:
+            self.state = live
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__().removesuffix(')')}{self._sharding}\n)"

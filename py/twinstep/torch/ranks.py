@@ -1,0 +1,123 @@
+"""torch.distributed's collectives, and DTensor's shards."""
+
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from twinstep.core.framework import Framework
+from twinstep.core.ranks import Alone, Axes, Ranks, Wait
+
+_known: dict[Any, Ranks] = {}
+_TAG = 0x7457  # keeps our messages apart from the user's
+
+
+def initialized() -> bool:
+    return bool(dist.is_available() and dist.is_initialized())
+
+
+def of(fw: Framework, group: Any) -> Ranks:
+    if group is None and not initialized():
+        return Alone(fw)
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"expected a process group that this rank is in, got {group!r}")
+    if group not in _known:
+        _known[group] = TorchRanks(fw, group)
+    return _known[group]
+
+
+class TorchRanks(Ranks):
+    def __init__(self, fw: Framework, group: Any) -> None:
+        super().__init__(fw, dist.get_process_group_ranks(group), dist.get_rank(group))
+        self._group = group
+        self._backend = str(dist.get_backend_config(group))
+        self._host: Ranks | None = self if "cpu" in self._backend else None
+
+    @property
+    def device(self) -> Any:
+        on_host = "cpu" in self._backend
+        return self.fw.host if on_host else torch.device("cuda", torch.cuda.current_device())
+
+    def _uses_nccl(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cuda and "nccl" in self._backend
+
+    def all_reduce(self, tensor: torch.Tensor, maximum: bool = False) -> None:
+        dist.all_reduce(tensor, dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM, self._group)
+
+    def broadcast(self, tensor: torch.Tensor, source: int) -> Wait:
+        return dist.broadcast(tensor, self.members[source], self._group, async_op=True).wait
+
+    def reduce_scatter(self, part: torch.Tensor, flat: torch.Tensor) -> Wait:
+        if self._uses_nccl(flat):
+            scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+            return scatter(part, flat, group=self._group, async_op=True).wait
+        if flat.is_cuda:  # gloo sends only host tensors from rank to rank
+            work = dist.all_reduce(flat, group=self._group, async_op=True)
+            return lambda: (work.wait(), part.copy_(self.part(flat, self.rank)))
+        # gloo's reduce-scatter is an all-reduce of a copy. This sends half as much, in place.
+        peers = [rank for rank in range(self.size) if rank != self.rank]
+        received = [part, *(torch.empty_like(part) for _ in peers[1:])]
+        works: list[Any] = []
+        for peer, target in zip(peers, received, strict=False):
+            route = self.members[peer], self._group, _TAG
+            works += dist.irecv(target, *route), dist.isend(self.part(flat, peer), *route)
+
+        def finish() -> None:
+            for work in works:
+                work.wait()
+            own = self.part(flat, self.rank)
+            for addend in [own, *received[1:]] if peers else ():
+                part.add_(addend)
+            if not peers:
+                part.copy_(own)
+
+        return finish
+
+    def all_gather(self, flat: torch.Tensor) -> Wait:
+        if not self._uses_nccl(flat):
+            return super().all_gather(flat)
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        return gather(flat, self.part(flat, self.rank), group=self._group, async_op=True).wait
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        values = [None] * self.size
+        dist.all_gather_object(values, value, self._group)
+        return values
+
+    def on_host(self) -> Ranks:
+        if self._host is None:
+            group = dist.new_group(
+                list(self.members), backend="gloo", use_local_synchronization=True
+            )
+            self._host = of(self.fw, group)
+        return self._host
+
+
+def is_dtensor(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and absent if unused
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def shard_of(fw: Framework, param: torch.Tensor) -> tuple[torch.Tensor, Axes, bool]:
+    if not is_dtensor(param):
+        return param, (), True
+    mesh, first_copy = param.device_mesh, True
+    axes = []
+    for axis, placement in enumerate(param.placements):
+        if placement.is_partial():
+            raise ValueError("a parameter with a Partial placement cannot be stepped or clipped")
+        if mesh.size(axis) > 1:
+            axes.append(ranks := of(fw, mesh.get_group(axis)))
+            first_copy &= not placement.is_replicate() or ranks.rank == 0
+    return param._local_tensor, tuple(axes), first_copy
+
+
+def like(param: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
+    """A tensor of state as torch.distributed.checkpoint needs to see it."""
+    if not is_dtensor(param):
+        return local
+    return sys.modules["torch.distributed.tensor"].DTensor.from_local(
+        local, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
+    )
