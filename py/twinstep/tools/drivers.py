@@ -1,0 +1,180 @@
+"""Drives either framework's public classes from NumPy, for checks, benchmarks and tests."""
+
+import importlib
+import importlib.util
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from twinstep.core.framework import Tensor, load_framework
+
+FRAMEWORKS = ("torch", "paddle")
+
+
+def installed() -> list[str]:
+    return [name for name in FRAMEWORKS if importlib.util.find_spec(name) is not None]
+
+
+def driver(name: str, device: str = "cpu") -> "Driver":
+    return {"torch": TorchDriver, "paddle": PaddleDriver}[name](name, device)
+
+
+class Driver(ABC):
+    """Settings take torch's names, and a group's `lr_scale` multiplies the optimizer's rate."""
+
+    def __init__(self, name: str, device: str) -> None:
+        self.name, self.device = name, device
+        self.ts: Any = importlib.import_module(f"twinstep.{name}")
+        self.lib: Any = importlib.import_module(name)
+        self.fw = load_framework(name)
+
+    def __repr__(self) -> str:
+        return f"{self.name} on {self.device}"
+
+    def tensor(self, values: Any) -> Tensor:
+        """A copy on the device. Plain numbers become float32."""
+        array = np.array(values, getattr(values, "dtype", np.float32), order="C")
+        return self.fw.copy(self.fw.convert(self.fw.from_numpy(array), None, self.place()))
+
+    def numpy(self, tensor: Tensor) -> np.ndarray:
+        return np.array(self.fw.to_numpy(tensor), order="C")
+
+    def parameter(self, values: Any) -> Tensor:
+        return self.wrap(self.tensor(values))
+
+    def set_grads(self, params: Sequence[Tensor], grads: Sequence[Any]) -> None:
+        for param, grad in zip(params, grads, strict=True):
+            self.fw.drop_gradient(param)
+            if grad is not None:
+                self.set_grad(param, grad if self.fw.is_tensor(grad) else self.tensor(grad))
+
+    def our_class(self, kind: str) -> Any:
+        return getattr(self.ts, "DistributedFusedAdam" if kind == "Distributed" else f"Fused{kind}")
+
+    def state(self, optimizer: Any, param: Tensor) -> dict[str, np.ndarray]:
+        slot = optimizer._engine.store.slots.get(id(param))
+        return {name: self.numpy(view) for name, view in slot.views.items()} if slot else {}
+
+    @abstractmethod
+    def gpu_names(self) -> list[str]: ...
+
+    @abstractmethod
+    def place(self) -> Any: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def wrap(self, tensor: Tensor) -> Tensor:
+        """A parameter with the tensor's memory and strides."""
+
+    @abstractmethod
+    def set_grad(self, param: Tensor, grad: Tensor) -> None:
+        """Shares the gradient's memory and strides, whatever its dtype."""
+
+    @abstractmethod
+    def optimizer(
+        self, params: Any, kind: str = "AdamW", stock: bool = False, **settings: Any
+    ) -> Any:
+        """`kind` is "Adam", "AdamW" or "Distributed"."""
+
+    @abstractmethod
+    def set_lr(self, optimizer: Any, lr: float) -> None: ...
+
+    @abstractmethod
+    def scaler(self, **settings: Any) -> Any:
+        """Ours, after one `scale` call, so that gradients can be given to it ready-made."""
+
+
+class TorchDriver(Driver):
+    def gpu_names(self) -> list[str]:
+        return [self.lib.cuda.get_device_name(i) for i in range(self.lib.cuda.device_count())]
+
+    def place(self) -> Any:
+        return self.lib.device("cuda:0" if self.device == "cuda" else self.device)
+
+    def synchronize(self) -> None:
+        if self.device != "cpu":
+            self.lib.cuda.synchronize(self.place())
+
+    def wrap(self, tensor: Tensor) -> Tensor:
+        return self.lib.nn.Parameter(tensor)
+
+    def set_grad(self, param: Tensor, grad: Tensor) -> None:
+        if grad.dtype != param.dtype:
+            param.grad_dtype = None
+        param.grad = grad
+
+    def optimizer(
+        self, params: Any, kind: str = "AdamW", stock: bool = False, **settings: Any
+    ) -> Any:
+        lr = settings.get("lr", 1e-3)
+        params = [
+            p | {"lr": lr * p["lr_scale"]} if isinstance(p, dict) and "lr_scale" in p else p
+            for p in params
+        ]
+        make = getattr(self.lib.optim, kind) if stock else self.our_class(kind)
+        return make(params, **settings)
+
+    def set_lr(self, optimizer: Any, lr: float) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = lr * group.get("lr_scale", 1.0)
+
+    def scaler(self, **settings: Any) -> Any:
+        scaler = self.ts.GradScaler(**settings)
+        scaler.scale(self.tensor(1.0))
+        return scaler
+
+
+class PaddleDriver(Driver):
+    _NAMES = (
+        *(("lr", "learning_rate"), ("lr_scale", "learning_rate"), ("eps", "epsilon")),
+        *(("init_scale", "init_loss_scaling"), ("growth_interval", "incr_every_n_steps")),
+        *(("growth_factor", "incr_ratio"), ("backoff_factor", "decr_ratio"), ("enabled", "enable")),
+    )
+
+    def _respelled(self, settings: dict[str, Any]) -> dict[str, Any]:
+        result = {dict(self._NAMES).get(key, key): value for key, value in settings.items()}
+        if "betas" in result:
+            result["beta1"], result["beta2"] = result.pop("betas")
+        return result
+
+    def gpu_names(self) -> list[str]:
+        cuda = self.lib.device.cuda
+        return [cuda.get_device_name(i) for i in range(cuda.device_count())]
+
+    def place(self) -> Any:
+        index = None if self.device == "cpu" else int(self.device.partition(":")[2] or 0)
+        return self.ts.framework.place_of(index)
+
+    def synchronize(self) -> None:
+        if self.device != "cpu":
+            self.lib.device.synchronize()
+
+    def wrap(self, tensor: Tensor) -> Tensor:
+        param = self.lib.base.framework.EagerParamBase(tensor.shape, tensor.dtype)
+        dense = param.get_tensor()
+        getattr(dense, "_share_data_nocheck_with", dense._share_data_with)(tensor.get_tensor())
+        return param
+
+    def set_grad(self, param: Tensor, grad: Tensor) -> None:
+        param.grad = grad  # a copy
+        if self.fw.numel(grad):
+            param.grad.get_tensor()._share_data_with(grad.get_tensor())
+
+    def optimizer(
+        self, params: Any, kind: str = "AdamW", stock: bool = False, **settings: Any
+    ) -> Any:
+        params = [self._respelled(p) if isinstance(p, dict) else p for p in params]
+        make = getattr(self.lib.optimizer, kind) if stock else self.our_class(kind)
+        return make(parameters=params, **self._respelled(settings))
+
+    def set_lr(self, optimizer: Any, lr: float) -> None:
+        optimizer.set_lr(lr)
+
+    def scaler(self, **settings: Any) -> Any:
+        scaler = self.ts.GradScaler(**self._respelled(settings))
+        scaler.scale(self.tensor(1.0))
+        return scaler

@@ -1,0 +1,66 @@
+"""The specification of FP8 in plain NumPy, bit for bit. It shares no code with the kernels.
+
+The casts search a table of each format's values, where the kernels shift bits.
+"""
+
+import functools
+
+import numpy as np
+
+from twinstep.tools.reference import Array, narrow, widen
+
+NAN_CODE = 0x7F
+# The bits of the mantissa, the exponent's bias, the code of the largest value, that of infinity.
+_FORMATS = {"e4m3": (3, 7, 0x7E, NAN_CODE), "e5m2": (2, 15, 0x7B, 0x7C)}
+
+
+@functools.cache
+def finite_values(fp8_format: str) -> Array:
+    """Those that are not negative, by code."""
+    bits, bias, last, _ = _FORMATS[fp8_format]
+    exponent, fraction = np.divmod(np.arange(last + 1), 2**bits)
+    return ((exponent > 0) + fraction / 2**bits) * 2.0 ** (np.maximum(exponent, 1) - bias)
+
+
+@np.errstate(all="ignore")
+def quantize(x: Array, scale: float, fp8_format: str) -> Array:
+    """The codes of `x * scale`."""
+    values, table = widen(x), finite_values(fp8_format)
+    scaled = values * np.float32(scale)
+    midpoints = (table[:-1] + table[1:]) / 2
+    down, up = (np.searchsorted(midpoints, np.abs(scaled), side) for side in ("left", "right"))
+    codes = np.where(down % 2 == 0, down, up)  # they differ only at a tie
+    codes = np.where(np.isinf(values), _FORMATS[fp8_format][3], codes) + 0x80 * np.signbit(scaled)
+    return np.where(np.isnan(scaled), NAN_CODE, codes).astype(np.uint8)
+
+
+@np.errstate(all="ignore")
+def dequantize(codes: Array, scale: float, fp8_format: str, dtype: str = "float32") -> Array:
+    finite = finite_values(fp8_format)
+    table = np.full(128, np.nan, np.float32)
+    table[_FORMATS[fp8_format][3]] = np.inf
+    table[: len(finite)], table[NAN_CODE] = finite, np.nan
+    return narrow(np.concatenate([table, -table])[codes] / np.float32(scale), dtype)
+
+
+class Quantizer:
+    """`history[0]` is the amax since the last update. The others follow, from the oldest on."""
+
+    def __init__(self, fp8_format: str, length: int, margin: int = 0, algo: str = "max") -> None:
+        self.format, self.algo = fp8_format, algo
+        self.target = np.float32(finite_values(fp8_format)[-1] * 2.0**-margin)
+        self.history, self.scale = np.zeros(length, np.float32), np.float32(1)
+
+    def quantize(self, x: Array) -> Array:
+        sizes = np.abs(widen(x))
+        self.history[0] = sizes[~np.isnan(sizes)].max(initial=self.history[0])
+        return quantize(x, float(self.scale), self.format)
+
+    @np.errstate(all="ignore")
+    def update(self) -> None:
+        latest = self.history[0]
+        if 0 < latest < np.inf:
+            amax = latest if self.algo == "most_recent" else self.history.max()
+            self.scale = np.float32(np.clip(self.target / amax, 2.0**-126, 2.0**126))
+            self.history[1:] = np.roll(self.history, -1)[1:]
+        self.history[0] = 0

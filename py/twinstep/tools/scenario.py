@@ -1,0 +1,174 @@
+"""A made-up training run, played by the specification or by a framework, and logged as bytes."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from twinstep.tools import reference
+from twinstep.tools.drivers import Driver
+
+Log = list[dict[str, bytes]]
+
+# Shape, weight dtype, gradient dtype, group. The sizes end inside a vector, a row and a tile.
+MIXED = (
+    ((70, 131), "float32", "float32", 0),
+    ((33, 40), "bfloat16", "bfloat16", 0),
+    ((17, 29), "float16", "float16", 1),
+    ((1,), "float32", "float32", 1),
+    ((), "float32", "bfloat16", 1),
+    ((515,), "bfloat16", "float32", 2),
+    ((8, 3), "float32", "float32", 2),
+)
+_GROUPS: tuple[dict[str, Any], ...] = (
+    {"lr_scale": 1.0, "weight_decay": 0.1},
+    {"lr_scale": 0.3, "weight_decay": 0.0, "betas": (0.8, 0.95)},
+    {"lr_scale": 2.0, "weight_decay": 0.01, "eps": 1e-6},
+)
+_SCALER: dict[str, Any] = {"growth_interval": 7, "hysteresis": 2, "refill": "growth"}
+
+
+def _digest(array: Any) -> bytes:
+    array = np.asarray(array, order="C")
+    if array.dtype.kind == "f":
+        array = np.where(np.isnan(array), array.dtype.type("nan"), array)  # payloads may differ
+    return hashlib.sha256(array.dtype.char.encode() + array.tobytes()).digest()
+
+
+def first_difference(a: Log, b: Log) -> str | None:
+    for step, (left, right) in enumerate(zip(a, b, strict=True)):
+        for name in sorted(left.keys() | right.keys()):
+            if left.get(name) != right.get(name):
+                return f"{name} after step {step + 1}"
+    return None
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Mixed dtypes, groups, a schedule, a clip, a scaler, overflows and missing gradients."""
+
+    steps: int
+    tensors: tuple[tuple[tuple[int, ...], str, str, int], ...] = MIXED
+    kind: str = "AdamW"
+    amsgrad: bool = False
+    master_weights: bool | str = True
+    moment_dtype: str = "float32"
+    seed: int = 0
+
+    def _weights(self) -> list[np.ndarray]:
+        random = np.random.default_rng(self.seed)
+        return [
+            reference.narrow(random.normal(0, 0.1, s), dtype) for s, dtype, _, _ in self.tensors
+        ]
+
+    def _lr(self, step: int) -> float:
+        return 3e-3 * min(1, (step + 1) / 5) * (0.55 + 0.45 * math.cos(step / 40))
+
+    def _grads(self, step: int, scale: float) -> Iterator[np.ndarray | None]:
+        random = np.random.default_rng([self.seed, step])
+        size = 10 ** random.uniform(-3.5, -0.5)  # on both sides of the clip's limit
+        spoiled = random.integers(len(self.tensors)) if random.random() < 0.12 else None
+        for index, (shape, _, dtype, _) in enumerate(self.tensors):
+            grad = np.array(random.normal(0, size, shape) * scale)
+            if index == spoiled:
+                grad.flat[random.integers(grad.size)] = random.choice([np.inf, -np.inf, np.nan])
+            yield None if index and random.random() < 0.15 else reference.narrow(grad, dtype)
+
+    @functools.cache  # noqa: B019 (scenarios are few, and live as long as the process)
+    def expected(self) -> Log:
+        clip, scaler = reference.Clip(1.0), reference.Scaler(1024.0, **_SCALER)
+        params = []
+        for weight, (*_, index) in zip(self._weights(), self.tensors, strict=True):
+            group = dict(_GROUPS[index])
+            del group["lr_scale"]
+            group["decay" if self.kind == "AdamW" else "l2"] = group.pop("weight_decay")
+            params.append(reference.Parameter(weight, **group, amsgrad=self.amsgrad, clip=clip))
+        adam = reference.Adam(params, self.master_weights, self.moment_dtype, self.seed)
+        log = []
+        for step in range(self.steps):
+            for param, (*_, index) in zip(params, self.tensors, strict=True):
+                param.lr = self._lr(step) * _GROUPS[index]["lr_scale"]
+            scaler.update(adam.step(list(self._grads(step, scaler.scale)), scaler.scale))
+            states = [p.state | {"step": np.int64(p.step)} for p in params]
+            reports = adam.grad_norm, adam.skipped_steps, scaler.scale
+            log.append(_entry([p.weight for p in params], states, *reports))
+        return log
+
+    def play(self, d: Driver, transposed: bool = False, reverse: bool = False) -> Log:
+        """With `transposed`, each matrix is held as the other framework's Linear would hold it."""
+
+        def turn(array: Any) -> Any:
+            return array.T if transposed and array is not None else array
+
+        params = [d.parameter(turn(weight)) for weight in self._weights()]
+        direction = -1 if reverse else 1
+        groups = []
+        for index, group in enumerate(_GROUPS):
+            members = [p for p, spec in zip(params, self.tensors, strict=True) if spec[3] == index]
+            groups += [group | {"params": members[::direction]}] if members else []
+        optimizer = d.optimizer(
+            groups[::direction],
+            self.kind,
+            amsgrad=self.amsgrad,
+            grad_clip=d.ts.ClipGradByGlobalNorm(1.0),
+            master_weights=self.master_weights,
+            moment_dtype=self.moment_dtype,
+            seed=self.seed,
+        )
+        scaler = d.scaler(init_scale=1024.0, **_SCALER)
+        log = []
+        for step in range(self.steps):
+            d.set_lr(optimizer, self._lr(step))
+            d.set_grads(params, [turn(grad) for grad in self._grads(step, scaler.get_scale())])
+            scaler.step(optimizer)
+            scaler.update()
+            states = [{k: turn(v) for k, v in d.state(optimizer, p).items()} for p in params]
+            reports = (
+                d.numpy(optimizer.grad_norm),
+                optimizer.skipped_steps.item(),
+                scaler.get_scale(),
+            )
+            log.append(_entry([turn(d.numpy(p)) for p in params], states, *reports))
+        return log
+
+
+def _entry(
+    weights: list[np.ndarray], states: list[dict[str, Any]], norm: Any, skipped: int, scale: float
+) -> dict[str, bytes]:
+    values = {"the norm": norm, "the count of skips": skipped, "the scale": scale}
+    for index, (weight, state) in enumerate(zip(weights, states, strict=True)):
+        values[f"weight {index}"] = weight
+        if state.get("step"):
+            values |= {f"{name} of weight {index}": value for name, value in state.items()}
+    return {name: _digest(value) for name, value in values.items()}
+
+
+def _large(*dtypes: str) -> Any:
+    """Enough tiles for several threads and blocks."""
+    return tuple(((301, 499 + 2 * i), dtype, dtype, i) for i, dtype in enumerate(dtypes))
+
+
+_DOUBLES = (
+    ((4099,), "float64", "float64", 0),
+    ((50, 3), "float64", "float32", 1),
+    ((77,), "bfloat16", "float64", 1),
+    ((300,), "float32", "float32", 2),
+)
+
+# Between them, they run every loop of every kernel.
+CONFORMANCE = {
+    "mixed dtypes": Scenario(40),
+    "large float32": Scenario(4, _large("float32", "float32"), seed=1),
+    "large 16-bit": Scenario(4, _large("bfloat16", "float16", "float32"), seed=2),
+    "L2 decay and amsgrad": Scenario(20, kind="Adam", amsgrad=True),
+    "no masters": Scenario(20, master_weights=False),
+    "float64": Scenario(20, _DOUBLES, amsgrad=True),
+    "remainders": Scenario(20, master_weights="remainder"),
+    "stochastic weights": Scenario(20, master_weights="stochastic", seed=3),
+    "bfloat16 moments": Scenario(20, amsgrad=True, moment_dtype="bfloat16", seed=4),
+    "large compact": Scenario(4, _large("bfloat16"), "AdamW", False, "remainder", "bfloat16"),
+}
