@@ -1,0 +1,48 @@
+"""Lightning Fabric."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.fabric import Fabric, strategies
+
+from twinstep.torch import GradScaler, clip_grad_norm_
+from twinstep.trainers import checks, torch_step
+
+
+def _setup_optimizer(strategy: Any, optimizer: Any) -> Any:
+    torch_step.measure_only(optimizer)
+    return type(strategy).setup_optimizer(strategy, optimizer)
+
+
+def _clip_gradients_norm(
+    strategy: Any,
+    module: Any,
+    optimizer: Any,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = True,
+) -> torch.Tensor:
+    """The caller may read the norm at once, so this clip cannot wait for the step."""
+    torch_step.refuse_second_clip(optimizer, "fabric.clip_gradients()")
+    torch_step.unscale_once(getattr(strategy.precision, "scaler", None), optimizer)
+    parameters = strategy.precision.main_params(optimizer)
+    return clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
+
+
+def fuse(fabric: Fabric, scaler: GradScaler | None = None) -> GradScaler | None:
+    """Call it before `fabric.setup`. Returns the scaler that is now in use, if any."""
+    checks.instance(fabric, Fabric)
+    strategy = fabric.strategy
+    replicas = isinstance(strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy)
+    sharded = isinstance(strategy, strategies.DeepSpeedStrategy)  # a DDPStrategy too
+    checks.replicated(replicas and not sharded, type(strategy).__name__)
+    if fabric._models_setup:
+        raise RuntimeError("call fuse() before fabric.setup()")
+    stock = getattr(strategy.precision, "scaler", None)
+    scaler = torch_step.our_scaler(scaler, stock, stock is not None, 'precision="16-mixed"')
+    if scaler is not None:
+        strategy.precision.scaler = scaler
+    strategy.setup_optimizer = partial(_setup_optimizer, strategy)
+    strategy.clip_gradients_norm = partial(_clip_gradients_norm, strategy)
+    return scaler

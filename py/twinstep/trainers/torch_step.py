@@ -1,0 +1,80 @@
+"""Moves a PyTorch trainer's clip and scaler into the fused step."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from twinstep.core.checks import real
+from twinstep.torch import ClipGradByGlobalNorm, GradScaler
+from twinstep.trainers import checks
+
+
+class _TrainerClip(ClipGradByGlobalNorm):
+    """The type tells it from a clip that the user gave to the optimizer."""
+
+
+def _clips(optimizer: Any) -> Iterable[Any]:
+    return (group["grad_clip"] for group in optimizer.param_groups)
+
+
+def _has_own_clip(optimizer: Any) -> bool:
+    return any(not isinstance(clip, _TrainerClip | None) for clip in _clips(optimizer))
+
+
+def refuse_second_clip(optimizer: Any, setting: str) -> None:
+    if _has_own_clip(optimizer):
+        raise ValueError(
+            f"the gradients would be clipped twice, by {setting} and by the optimizer's "
+            "grad_clip; turn one of them off"
+        )
+
+
+def _shared_clip(optimizer: Any) -> _TrainerClip:
+    """The same object in every step, so that the plan is kept. Groups added since get it too."""
+    clip = next(filter(None, _clips(optimizer)), None) or _TrainerClip(math.inf, eps=1e-6)
+    for group in optimizer.param_groups:
+        group["grad_clip"] = clip
+    return clip
+
+
+def measure_only(optimizer: Any) -> None:
+    """Steps will take the norm, and skip if it is not finite. The trainer's limit is lifted."""
+    checks.optimizer(optimizer)
+    if not _has_own_clip(optimizer) and optimizer._options.skip_nonfinite is not False:
+        _shared_clip(optimizer).clip_norm = math.inf
+
+
+def clip_in_step(optimizer: Any, limit: float, setting: str) -> None:
+    """Steps will clip as `torch.nn.utils.clip_grad_norm_` does, until the next `measure_only`."""
+    refuse_second_clip(optimizer, setting)
+    clip = _shared_clip(optimizer)
+    clip.clip_norm = min(clip.clip_norm, real(setting, limit, "[]"))
+
+
+def our_scaler(given: Any, stock: Any, scales_loss: bool, setting: str) -> GradScaler | None:
+    """The user's scaler, or else one with the settings of the trainer's, if that has one."""
+    checks.scaler(given, GradScaler, scales_loss, setting)
+    if given is not None:
+        return given
+    if stock is None or isinstance(stock, GradScaler):
+        return stock
+    if type(stock) not in (torch.amp.GradScaler, torch.cuda.amp.GradScaler):
+        raise TypeError(f"cannot take over a {type(stock).__name__}; pass scaler= to replace it")
+    scaler = GradScaler(enabled=stock.is_enabled())
+    scaler.load_state_dict(stock.state_dict())
+    return scaler
+
+
+def unscale_once(scaler: GradScaler | None, optimizer: Any) -> None:
+    """For code that is about to read the gradients themselves."""
+    if not scaler or not scaler.is_enabled() or scaler._visit(optimizer, "unscale_").unscaled:
+        return
+    if any(not visit.stepped for visit in scaler._visits):
+        raise RuntimeError(
+            "another optimizer's gradients are unscaled and await their step. The trainer updates "
+            "the scaler after each optimizer's step, so these would be unscaled twice; clip and "
+            "step one optimizer at a time, or use grad_clip="
+        )
+    scaler.unscale_(optimizer)
