@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Runs the suite's core under other versions of the frameworks, each alone in an environment, and
+# installs from an sdist and from git. The extension must be built in place; it suits them all.
+# Arguments choose among "routes" and pip requirements. Environments and logs go to $OUT.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-.venv/bin/python}
+out=${OUT:-.venv-compat}
+mkdir -p "$out"
+export PYTHONPATH=$PWD/py
+unset TWINSTEP_TEST_EVERYTHING  # the other framework is missing on purpose
+[ $# != 0 ] || set -- routes torch==2.11.0 torch==2.14.1 paddlepaddle==3.0.0 paddlepaddle-gpu==2.6.2
+core=(tests/test_{checkpoint,clip,layout,ops,optimizer,paddle,parity,scaler,state_dict,torch}.py)
+
+routes() {
+  TWINSTEP_TEST_ROUTES="sdist git" "$python" -m pytest -q --tb=short tests/test_install.py \
+    -k "with_one_framework"
+}
+
+version() {
+  local bin=$out/${1/==/-}/bin
+  [ -x "$bin/pip" ] || "$python" -m venv "${bin%/bin}" || return
+  "$bin/pip" install --quiet "$1" numpy safetensors setuptools pytest ml_dtypes &&
+    "$bin/python" -m twinstep check &&
+    "$bin/python" -m pytest -q --tb=short -rfE -m "not gpu" -k "not emulated and not barriers" \
+      "${core[@]}"
+}
+
+status=0
+for item in "$@"; do
+  log=$out/${item/==/-}.log
+  if [ "$item" = routes ]; then routes; else version "$item"; fi >"$log" 2>&1 || {
+    status=1
+    echo "$item FAILED; see $log"
+  }
+  echo "$item: $(tail -n 1 "$log")"
+done
+exit $status

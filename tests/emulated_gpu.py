@@ -1,0 +1,86 @@
+"""The CUDA back end under the emulator, behind the real operators and classes."""
+
+import ctypes
+import functools
+import re
+from contextlib import contextmanager
+
+import native
+from twinstep import _core
+
+_SETTINGS = (
+    "seed most_blocks driver_version tensor_device current_device stream fail_launch fail_with "
+    "skip_barriers only_outer_blocks"
+)
+
+
+class Settings(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_int64) for name in _SETTINGS.split()]
+
+
+class Launch(ctypes.Structure):
+    _fields_ = [
+        ("symbol", ctypes.c_char_p),
+        *((n, ctypes.c_int64) for n in ("blocks", "threads", "argument_bytes", "device", "stream")),
+    ]
+
+    @property
+    def kernel(self):
+        return re.search(r"([a-z_]+)_kernel", self.symbol.decode())[1]
+
+
+@functools.cache
+def _library():
+    library = ctypes.CDLL(
+        str(native.build(native.EMULATED_CUDA, ["-O2"], ["-shared", "-Wl,-Bsymbolic"]))
+    )
+    library.emulator_reset.restype = ctypes.POINTER(Settings)
+    library.emulator_backend.restype = ctypes.c_void_p
+    return library
+
+
+class EmulatedGpu:
+    """While it is entered, every operator call on host tensors runs the CUDA source."""
+
+    def __init__(self, **settings):
+        self._library = _library()
+        self._initial = settings
+        self._pool = []  # as a framework keeps what was allocated during a capture
+
+    def __enter__(self):
+        self.settings = self._library.emulator_reset().contents
+        for name, value in self._initial.items():
+            assert name in _SETTINGS.split()
+            setattr(self.settings, name, value)
+        _core.set_host_backend(self._library.emulator_backend())
+        return self
+
+    def __exit__(self, *error):
+        _core.set_host_backend(0)
+
+    def launches(self):
+        """Those since the last call."""
+        launches = []
+        while self._library.emulator_next_launch(ctypes.byref(launch := Launch())):
+            launches.append(launch)
+        return launches
+
+    @contextmanager
+    def capture(self, fw):
+        """Yields the function that replays the graph. The framework's own ops are not recorded."""
+
+        def replay():
+            assert self._library.emulator_replay(graph) == 0
+
+        def pooled(*arguments, empty=fw.empty):
+            self._pool.append(empty(*arguments))
+            return self._pool[-1]
+
+        self._library.emulator_begin_capture()
+        fw.empty = pooled
+        fw.is_capturing = lambda: True
+        try:
+            yield replay
+        finally:
+            del fw.is_capturing, fw.empty
+            graph = self._library.emulator_end_capture()

@@ -1,0 +1,133 @@
+"""Starts real ranks on loopback. Each runs the cases of one module, and reports on each."""
+
+import importlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import twinstep
+from helpers import ROOT, get_driver
+
+TIMEOUT = 240
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [s.getsockname()[1] for s in sockets]
+    for s in sockets:
+        s.close()
+    return ports
+
+
+def launch(framework, size, module, folder, timeout=TIMEOUT):
+    """For each rank: its exit code, its output, and {case: a traceback or None}."""
+    get_driver(framework)  # compiles the shim once
+    endpoints = [f"127.0.0.1:{port}" for port in free_ports(size)]
+    paths = [Path(twinstep.__file__).parent.parent, ROOT / "tests"]
+    shared = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": endpoints[0].partition(":")[2],
+        "PADDLE_DISTRI_BACKEND": "gloo",
+        "PADDLE_TRAINERS_NUM": str(size),
+        "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+        "FLAGS_stop_check_timeout": "60",
+    }
+    processes = []
+    try:
+        for rank, endpoint in enumerate(endpoints):
+            own = {"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": endpoint}
+            command = [sys.executable, "-m", "ranks.launch", framework, module, folder, rank, size]
+            with (folder / f"log{rank}").open("w") as log:
+                options = {"env": shared | own, "cwd": folder, "stdout": log, "stderr": log}
+                processes.append(subprocess.Popen(list(map(str, command)), **options))
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline and any(p.poll() is None for p in processes):
+            time.sleep(0.1)
+    finally:
+        codes = [process.poll() for process in processes]
+        for process in processes:
+            process.kill()
+            process.wait()
+    reports = [folder / f"report{rank}" for rank in range(size)]
+    return [
+        (code, (folder / f"log{rank}").read_text(), json.loads(r.read_text()) if r.exists() else {})
+        for rank, (code, r) in enumerate(zip(codes, reports, strict=True))
+    ]
+
+
+def cases_of(module):
+    return [
+        name
+        for name in vars(importlib.import_module(f"ranks.{module}"))
+        if name.startswith("case_")
+    ]
+
+
+def _give_each_paddle_group_a_store(paddle):
+    """Paddle's gloo groups all meet under the same keys, so a new one may read an old address."""
+    collective = paddle.distributed.collective
+    create = collective._new_process_group_impl
+
+    def create_apart(backend, store, rank, size, name, *others, **keywords):
+        port = free_ports(1)[0] if rank == 0 else int(store.get(f"port of {name}"))
+        own = paddle.base.core.TCPStore("127.0.0.1", port, rank == 0, 0, timeout=60)
+        if rank == 0:
+            store.set(f"port of {name}", str(port))
+        return create(backend, own, rank, size, name, *others, **keywords)
+
+    collective._new_process_group_impl = create_apart
+
+
+class World:
+    """What a case gets."""
+
+    def __init__(self, d, folder, rank, size):
+        self.d, self.folder, self.rank, self.size = d, folder, rank, size
+        self.dist = d.lib.distributed
+        if d.name == "torch":
+            store = f"file://{folder / 'store'}"
+            self.dist.init_process_group("gloo", store, timedelta(seconds=60), size, rank)
+            self.group = self.dist.group.WORLD
+        else:
+            self.group = self.dist.init_parallel_env()
+            _give_each_paddle_group_a_store(d.lib)
+
+    def gather(self, value):
+        return self.d.fw.ranks(None).gather_objects(value)
+
+    def new_groups(self, memberships):
+        """The one that this rank is in."""
+        groups = [self.dist.new_group(members) for members in memberships]
+        return next(
+            g for g, members in zip(groups, memberships, strict=True) if self.rank in members
+        )
+
+
+def main(framework, module, folder, rank, size):
+    world = World(get_driver(framework), Path(folder), int(rank), int(size))
+    report = {}
+    for name in cases_of(module):
+        try:
+            getattr(importlib.import_module(f"ranks.{module}"), name)(world)
+            report[name] = None
+        except BaseException:
+            report[name] = traceback.format_exc()
+        Path(folder, f"report{rank}").write_text(json.dumps(report))
+        if report[name]:
+            os._exit(1)  # the ranks are out of step now
+    world.gather(None)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,146 @@
+"""The plain classes under torch's engines. These need four ranks."""
+
+import pytest
+
+from helpers import INF, assert_same_bits
+from ranks.engines import (
+    LIMIT,
+    SETTINGS,
+    STEPS,
+    assert_as_one_process,
+    loss_of,
+    network,
+    ours,
+    train,
+)
+
+
+def mesh(shape, names=None):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    return init_device_mesh("cpu", shape, mesh_dim_names=names)
+
+
+def fully_sharded(model, over):
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(model, mesh=over)
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def check(w, model, batch, batches, optimizer=None, read_norm=None):
+    optimizer = optimizer or ours(w.d, model.parameters())
+    outcome = train(
+        w.d, model, optimizer, w.d.ts.GradScaler(), [batch], batch == batches - 1, read_norm
+    )
+    assert_as_one_process(w.d, range(batches), outcome, [whole(p) for p in model.parameters()])
+
+
+def case_ddp(w):
+    for views in (False, True):
+        model = w.d.lib.nn.parallel.DistributedDataParallel(
+            network(w.d), gradient_as_bucket_view=views
+        )
+        check(w, model, w.rank, w.size)
+
+
+def case_fsdp2_and_hsdp(w):
+    for over in (mesh((4,)), mesh((2, 2), ("replicate", "shard"))):
+        check(w, fully_sharded(network(w.d), over), w.rank, w.size)
+
+
+def tensor_parallel(model, over):
+    from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor import parallel as tp
+
+    # The norm sees a part of the batch on each rank, so its gradient is a partial sum.
+    split = tp.PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Shard(0))
+    plan = {
+        "0": tp.SequenceParallel(sequence_dim=0),
+        "1": tp.ColwiseParallel(input_layouts=Shard(0)),
+        "3": tp.RowwiseParallel(),
+    }
+    return tp.parallelize_module(tp.parallelize_module(model, over, plan), over, split)
+
+
+def case_tensor_and_sequence_parallel(w):
+    check(w, tensor_parallel(network(w.d), mesh((4,))), 0, 1)
+
+
+def case_fsdp2_over_tensor_parallel(w):
+    from torch.distributed.tensor import parallel as tp
+
+    over = mesh((2, 2), ("dp", "tp"))
+    plan = {"1": tp.ColwiseParallel(), "3": tp.RowwiseParallel()}
+    model = fully_sharded(tp.parallelize_module(network(w.d), over["tp"], plan), over["dp"])
+    check(w, model, w.rank // 2, 2)
+
+
+def case_the_stand_alone_functions_on_dtensors(w):
+    d = w.d
+    plain, model = network(d), tensor_parallel(network(d), mesh((4,)))
+    for each in (plain, model):
+        loss_of(d, each, 0, [0]).backward()
+    assert model[0].weight.grad.placements[0].is_partial()
+    for options in ({}, {"norm_type": INF}, {"per_tensor": True}):
+        norms = [d.numpy(d.ts.grad_norm(each.parameters(), **options)) for each in (plain, model)]
+        assert norms[1] == pytest.approx(norms[0], rel=1e-5)
+    for each in (plain, model):
+        d.ts.clip_grad_norm_(each.parameters(), LIMIT)
+    for expected, param in zip(plain.parameters(), model.parameters(), strict=True):
+        d.lib.testing.assert_close(whole(param.grad), expected.grad)
+
+    if w.rank == 1:  # in a replica that rank 0 counts
+        model[0].weight.grad.to_local()[0] = INF
+    for optimizer in (
+        ours(d, model.parameters()),
+        d.optimizer(list(model.parameters()), stock=True),
+    ):
+        scaler = d.scaler()
+        scaler.step(optimizer)
+        scaler.update()
+        assert scaler.get_scale() == 2**15
+
+
+def case_zero_redundancy_optimizer(w):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    d = w.d
+    model = d.lib.nn.parallel.DistributedDataParallel(network(d))
+    clip = d.ts.ClipGradByGlobalNorm(LIMIT, process_group=w.group)
+    optimizer = ZeroRedundancyOptimizer(
+        model.parameters(), d.ts.FusedAdamW, grad_clip=clip, master_weights=True, **SETTINGS
+    )
+    check(w, model, w.rank, w.size, optimizer, lambda: optimizer.optim.grad_norm)
+    optimizer.consolidate_state_dict()
+    if w.rank == 0:
+        assert len(optimizer.state_dict()["state"]) == 6
+
+
+def case_distributed_checkpoint_reshards(w):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    d, runs = w.d, []
+    for over in (mesh((4,)), mesh((2, 2), ("replicate", "shard"))):
+        model = fully_sharded(network(d), over)
+        runs.append((model, ours(d, model.parameters())))
+    train(d, *runs[0], d.ts.GradScaler(), [w.rank], False)
+    dcp.save(dict(zip("mo", get_state_dict(*runs[0]), strict=True)), checkpoint_id=w.folder / "dcp")
+    state = dict(zip("mo", get_state_dict(*runs[1]), strict=True))
+    dcp.load(state, checkpoint_id=w.folder / "dcp")
+    set_state_dict(*runs[1], model_state_dict=state["m"], optim_state_dict=state["o"])
+    states = [
+        [
+            {key: d.numpy(whole(value)) for key, value in optimizer.state[p].items()}
+            for p in model.parameters()
+        ]
+        for model, optimizer in runs
+    ]
+    assert_same_bits(*states)
+    assert states[1][0]["step"] == STEPS
+    train(d, *runs[1], d.ts.GradScaler(), [w.rank], False, steps=[9])
+    assert runs[1][1].state[next(runs[1][0].parameters())]["step"] == STEPS + 1

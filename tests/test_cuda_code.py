@@ -1,0 +1,116 @@
+"""Reads the machine code and the PTX in the built extension."""
+
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import native
+from helpers import ROOT, missing, need_tool
+from twinstep import _core
+
+# The kernels that stream tensors, and those on the way from a gradient to a weight.
+HOT = re.compile(r"adam_kernel|clip_kernel|measure_kernel.*L2Norm")
+ON_UPDATE_PATH = re.compile(rf"{HOT.pattern}|decide_kernel.*L2Norm|update_scale_kernel")
+
+
+@functools.cache
+def dump(*options):
+    if _core.CUDA_BUILD is None:
+        missing("twinstep was built without CUDA")
+    folders = [str(path) for path in Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin")]
+    path = os.pathsep.join([*folders, os.environ["PATH"], "/usr/local/cuda/bin"])
+    tool = shutil.which("cuobjdump", path=path) or missing("cuobjdump is not installed")
+    command = [tool, *options, _core.__file__]
+    return subprocess.check_output(command, text=True, env=os.environ | {"PATH": path})
+
+
+def targets(kind):
+    return re.findall(rf"{kind}_(\w+)", _core.CUDA_BUILD or "")
+
+
+def split(text, pattern):
+    parts = re.split(pattern, text)
+    return dict(zip(parts[1::2], parts[2::2], strict=True))
+
+
+@pytest.fixture(scope="module")
+def setup_script():
+    spec = importlib.util.spec_from_file_location("twinstep_setup", ROOT / "setup.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def test_the_architecture_list(setup_script):
+    known, pick = [50, 70, 75, 86, 90, 120, 121], setup_script.cuda_targets
+    assert pick("", known) == ["sm_75", "sm_86", "sm_90", "sm_120", "compute_120"]
+    assert pick("5.0 8.6;9.0a+PTX", known) == ["sm_86", "sm_90a", "compute_90a"]
+    assert pick("Hopper", known) == ["sm_90", "compute_90"]
+    for bad in ("fast", "3.5"):
+        with pytest.raises(RuntimeError, match=bad):
+            pick(bad, known)
+
+
+def test_nvcc_has_no_warning_and_the_runtime_calls_neither_wait_nor_allocate(setup_script):
+    flags = [*setup_script.DEVICE_FLAGS, "-Werror=all-warnings", "-arch=sm_75", "-c"]
+    built = native.cached_output(
+        [need_tool("nvcc"), *flags, str(native.SOURCE / "cuda/backend.cu")], ".o"
+    )
+    used = set(re.findall(r" U (cuda\w+)", subprocess.check_output(["nm", built], text=True)))
+    assert "cudaLaunchKernelExC" in used
+    assert not [
+        name for name in used if re.search("Malloc|Alloc|Free|Memcpy|Memset|Sync|Event", name)
+    ]
+
+
+def test_no_kernel_of_any_architecture_spills_or_uses_local_memory():
+    by_architecture = split(dump("-res-usage"), r"Fatbin elf code:\s+=+\s+arch = sm_(\w+)")
+    assert sorted(by_architecture) == sorted(targets("sm"))
+    for architecture, text in by_architecture.items():
+        usage = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", text)
+        assert sum(bool(HOT.search(name)) for name, *_ in usage) == 5
+        for name, _, stack, local in usage:
+            assert (stack, local) == ("0", "0"), (architecture, name)
+
+
+@pytest.mark.parametrize("which", [0, -1])
+def test_the_hot_kernels_move_16_bytes_at_a_time(which):
+    dump("-lelf")
+    architecture = sorted(targets("sm"), key=len)[which]
+    kernels = split(dump("-sass", "-arch", f"sm_{architecture}"), r"Function : (\S+)")
+    hot = {name: code for name, code in kernels.items() if HOT.search(name)}
+    assert len(hot) == 5
+    for name, code in hot.items():
+        loads, stores = (4, 3) if "adam" in name else (4, 1)
+        assert len(re.findall(r"\bLDG\.E\S*\.128", code)) >= loads, name
+        assert len(re.findall(r"\bSTG\.E\S*\.128", code)) >= stores, name
+    assert not re.search(r"\b(ATOM|RED)\S*\.F(16|32|64)", "".join(kernels.values()))
+
+
+def inexact_instructions(ptx):
+    """Approximate, flushing, fused, or without a rounding mode and so free to be fused."""
+    floats = set(
+        re.findall(r"^\s*(?:@\S+\s+)?\{?\s*([a-z]\w*(?:\.\w+)*\.f(?:32|64)\S*)\s", ptx, re.M)
+    )
+    assert floats
+    rule = r"\.approx|\.full|\.ftz|\.sat|^(fma|mad|atom|red)\.|^(add|sub|mul)\.f"
+    return {name for name in floats if re.search(rule, name)}
+
+
+def test_the_update_path_has_only_correctly_rounded_operations():
+    dump("-lelf")
+    if not targets("compute"):
+        pytest.skip("this build was made without PTX")
+    kernels = split(dump("-ptx"), r"\.entry (\w+)")
+    checked = {name: ptx for name, ptx in kernels.items() if ON_UPDATE_PATH.search(name)}
+    assert len(checked) == 8
+    for name, ptx in checked.items():
+        assert not inexact_instructions(ptx), name
+    # The check can fail: `pow`, for other norms, is made of such instructions.
+    assert any(inexact_instructions(ptx) for name, ptx in kernels.items() if "OtherNorm" in name)

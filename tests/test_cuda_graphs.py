@@ -1,0 +1,234 @@
+"""Captured steps, under the emulator and on a real GPU."""
+
+import copy
+from contextlib import contextmanager
+
+import pytest
+
+from emulated_gpu import EmulatedGpu
+from helpers import INF, assert_same_bits, get_driver, load_state, normal, snapshot, with_grads
+from twinstep.tools.drivers import FRAMEWORKS
+
+
+@contextmanager
+def real_capture(d):
+    if d.name == "torch":
+        graph = d.lib.cuda.CUDAGraph()
+        with d.lib.cuda.graph(graph):
+            yield graph.replay
+        return
+    from paddle.device.cuda.graphs import CUDAGraph
+
+    graph = CUDAGraph()
+    graph.capture_begin()
+    try:
+        yield graph.replay
+    finally:
+        graph.capture_end()
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def d(request, kind):
+    return get_driver(request.param, "cuda" if kind == "cuda" else "cpu")
+
+
+@pytest.fixture
+def capture(d, kind):
+    if kind == "cuda":
+        yield lambda: real_capture(d)
+    else:
+        with EmulatedGpu(seed=1) as gpu:
+            yield lambda: gpu.capture(d.fw)
+
+
+class Loop:
+    """Gradients are written in place, as a captured backward pass would write them."""
+
+    def __init__(self, d, capturable=True, **options):
+        self.d = d
+        self.params = with_grads(
+            d, normal(5000), normal(33, dtype="bfloat16"), normal(4, dtype="float16")
+        )
+        groups = [{"params": self.params[:1]}, {"params": self.params[1:], "lr_scale": 0.3}]
+        self.clip = d.ts.ClipGradByGlobalNorm(1.0)
+        self.optimizer = d.optimizer(
+            groups, lr=0.1, grad_clip=self.clip, capturable=capturable, **options
+        )
+        self.scaler = d.scaler(init_scale=8.0, growth_interval=2, hysteresis=2)
+
+    def feed(self, seed, overflow=False):
+        for param in self.params:
+            grad = normal(param.shape[0], seed, 1.0, self.d.fw.dtype(param))
+            if overflow and param is self.params[0]:
+                grad[-1] = INF
+            self.d.fw.assign(param.grad, self.d.tensor(grad))
+
+    def step(self):
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+    def everything(self):
+        optimizer, d = self.optimizer, self.d
+        reports = (
+            optimizer.grad_norm,
+            optimizer.skipped_steps,
+            optimizer.step_skipped,
+            self.clip.grad_norm,
+        )
+        return [
+            snapshot(d, optimizer, self.params),
+            list(map(d.numpy, reports)),
+            self.scaler.get_scale(),
+        ]
+
+
+def captured(d, capture, **options):
+    loop = Loop(d, **options)
+    loop.step()
+    with capture() as replay:
+        loop.step()
+    return loop, replay
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"master_weights": "stochastic", "moment_dtype": "bfloat16"}], ids=str
+)
+def test_replays_and_eager_steps_in_between_give_the_eager_bits(d, capture, options):
+    loop, replay = captured(d, capture, **options)
+    eager = Loop(d, capturable=False, **options)
+    eager.step()
+    assert_same_bits(loop.everything(), eager.everything())
+    for step, mark in enumerate(".XX..e.X.eX.."):
+        for each in (loop, eager):
+            each.feed(step, overflow=mark == "X")
+            d.set_lr(each.optimizer, 0.1 * 0.9**step)
+            each.clip.clip_norm = 1.0 + step
+            if mark == "e":  # with other gradients at other addresses
+                each.params[0].main_grad = d.tensor(normal(5000, 99))
+        if mark == "e":
+            loop.step()
+        else:
+            loop.optimizer.sync_hyperparameters()
+            replay()
+        eager.step()
+        loop.params[0].main_grad = eager.params[0].main_grad = None
+        assert_same_bits(loop.everything(), eager.everything())
+    assert loop.optimizer.skipped_steps.item() == 4
+    assert d.state(loop.optimizer, loop.params[0])["step"] == 10
+
+
+def test_a_rate_of_zero_stops_a_replay_moving(d, capture):
+    loop, replay = captured(d, capture)
+    before = [d.numpy(p) for p in loop.params]
+    d.set_lr(loop.optimizer, 0.0)
+    loop.optimizer.sync_hyperparameters()
+    replay()
+    assert_same_bits([d.numpy(p) for p in loop.params], before)
+    assert d.state(loop.optimizer, loop.params[0])["step"] == 2
+
+
+def test_settings_changed_just_before_the_capture_are_used(d, capture):
+    loop, eager = Loop(d), Loop(d, capturable=False)
+    for each in (loop, eager):
+        each.step()
+        d.set_lr(each.optimizer, 0.7)
+        each.clip.clip_norm = 0.01
+    if d.name == "torch":
+        loop.optimizer.sync_hyperparameters()  # a number in place of the lr tensor
+    with capture() as replay:
+        loop.step()
+    replay()
+    eager.step()
+    assert_same_bits(loop.everything(), eager.everything())
+
+
+def test_a_replay_sees_state_that_is_loaded_later(d, capture):
+    loop, replay = captured(d, capture)
+    other = Loop(d, capturable=False)
+    other.scaler.load_state_dict(d.scaler(init_scale=2.0, growth_interval=1).state_dict())
+    for step in range(4):
+        other.feed(step, overflow=step == 1)
+        other.step()
+    load_state(loop.optimizer, other.optimizer.state_dict())
+    loop.scaler.load_state_dict(other.scaler.state_dict())
+    for target, source in zip(loop.params, other.params, strict=True):
+        d.fw.assign(target.detach(), source.detach())
+    for each in (loop, other):
+        each.feed(9)
+    replay()
+    other.step()
+    assert_same_bits(loop.everything(), other.everything())
+
+
+@pytest.mark.parametrize("d", ["torch"], indirect=True)
+def test_a_torch_scheduler_needs_no_call(d, capture):
+    loop, replay = captured(d, capture)
+    eager = Loop(d, capturable=False)
+    eager.step()
+    schedulers = [d.lib.optim.lr_scheduler.CosineAnnealingLR(e.optimizer, 9) for e in (loop, eager)]
+    lr = loop.optimizer.param_groups[0]["lr"]
+    assert (lr.dtype, lr.shape, lr.device) == (d.lib.float64, (), d.place())
+    for _ in range(5):
+        replay()
+        eager.step()
+        loop.optimizer._opt_called = True  # the scheduler cannot see a replay
+        for scheduler in schedulers:
+            scheduler.step()
+    assert_same_bits(loop.everything(), eager.everything())
+
+
+@pytest.mark.parametrize("d", ["torch"], indirect=True)
+def test_a_users_tensor_lr_keeps_its_shape_and_is_read_on_replay(d, capture):
+    (param,), lr = with_grads(d, [1]), d.tensor([1.0])
+    optimizer = d.optimizer([param], "Adam", lr=lr, capturable=True)
+    optimizer.step()
+    with capture() as replay:
+        optimizer.step()
+    lr.fill_(10.0)
+    replay()
+    assert optimizer.param_groups[0]["lr"] is lr
+    assert param.item() == pytest.approx(-11)
+
+
+def test_a_clip_alone_can_be_captured(d, capture):
+    (param,) = with_grads(d, [3, 4])
+    d.ts.clip_grad_norm_(param, 9)
+    with capture() as replay:
+        norm = d.ts.clip_grad_norm_(param, 1)
+    replay()
+    assert (norm.item(), d.numpy(param.grad).tolist()) == (5, pytest.approx([0.6, 0.8]))
+
+
+def test_what_needs_the_host_is_refused_by_name(d, capture, tmp_path):
+    loop, plain, fresh = Loop(d), Loop(d, capturable=False), Loop(d)
+    loop.step()
+    plain.step()
+    stock = d.optimizer(plain.params[:1], stock=True)
+    state, unused_scaler = copy.copy(loop.optimizer.state_dict()), d.ts.GradScaler()
+    model = d.lib.nn.Linear(1, 1)
+    before = loop.everything()
+    with capture():
+        for call, words in [
+            (plain.step, "capturable=True"),
+            (fresh.step, "one eager step first"),
+            (lambda: unused_scaler.scale(loop.params[0]), "one eager step first"),
+            (lambda: loop.scaler.step(stock), "stock optimizer"),
+            (loop.scaler.get_scale, "scaler's state"),
+            (loop.optimizer.nonfinite_parameters, "nonfinite_parameters"),
+            (loop.optimizer.sync_hyperparameters, "sync_hyperparameters"),
+            (loop.optimizer.state_dict, "saving state"),
+            (lambda: load_state(loop.optimizer, state), "loading state"),
+            (
+                lambda: d.ts.clip_grad_norm_(loop.params, 1, error_if_nonfinite=True),
+                "error_if_nonf",
+            ),
+            (lambda: d.ts.save_checkpoint(tmp_path / "x", model, None), "save_checkpoint"),
+        ]:
+            with pytest.raises(RuntimeError, match=words):
+                call()
+    assert_same_bits(loop.everything(), before)

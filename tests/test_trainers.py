@@ -1,0 +1,281 @@
+"""The PyTorch trainers, against a bare loop."""
+
+import importlib
+import importlib.util
+import math
+import pickle
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from helpers import ROOT, assert_same_bits, missing, run_python
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")
+SCHEDULED = {"accelerate": True, "transformers": True, "lightning": False, "fabric": False}
+
+
+@pytest.fixture(scope="module")
+def runs():
+    for name in ("torch", "accelerate", "transformers", "lightning"):
+        if importlib.util.find_spec(name) is None:
+            missing(f"{name} is not installed")
+    return importlib.import_module("trainer_runs")
+
+
+@pytest.fixture(params=SCHEDULED)
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def train(runs, name, tmp_path):
+    return lambda **settings: getattr(runs, f"with_{name}")(runs.Run(tmp_path, **settings))
+
+
+@pytest.fixture
+def bare(runs, name):
+    return lambda **options: runs.bare_loop(
+        runs.Run(None, own_clip=True, **options), SCHEDULED[name]
+    )
+
+
+def assert_same_run(actual, expected):
+    assert_same_bits(actual.state(), expected.state())
+    assert_same_bits(actual.norms, expected.norms[actual.resume :])
+    if actual.fp16:
+        assert actual.scaler.state_dict() == expected.scaler.state_dict()
+
+
+@pytest.mark.parametrize("name", ["accelerate"])
+def test_the_problem_has_clipped_unclipped_and_skipped_steps(runs, bare):
+    norms = bare().norms
+    assert norms[1] < runs.LIMIT < norms[0] and math.isinf(norms[runs.BAD_STEP])
+    assert norms[0] == np.float32(runs.Run(None).batches()[0]["target"].double().norm())
+    with pytest.raises(AssertionError):  # so a schedule that moved on a skipped step would show
+        assert_same_run(bare(), runs.bare_loop(runs.Run(None, own_clip=True), False))
+
+
+@pytest.mark.parametrize("fp16", [True, False])
+def test_the_optimizer_alone_is_clipped_and_unscaled_once(train, bare, name, fp16):
+    actual, expected = train(fused=False, fp16=fp16, overflow=fp16), bare(fp16=fp16, overflow=fp16)
+    for got, wanted in zip(actual.state(), expected.state(), strict=True):
+        for key in wanted:
+            np.testing.assert_allclose(got[key], wanted[key], rtol=1e-4, atol=1e-7)
+    if name != "lightning":  # its own clip reports nothing
+        np.testing.assert_allclose(actual.norms, expected.norms, rtol=1e-5)
+
+
+@pytest.mark.parametrize("fp16", [True, False])
+@pytest.mark.parametrize("clip", [{}, {"own_clip": True, "limit": 0}], ids=["trainer", "own"])
+def test_a_fused_trainer_has_the_bits_and_norms_of_the_bare_loop(train, bare, name, clip, fp16):
+    actual, expected = train(fp16=fp16, **clip), bare(fp16=fp16)
+    assert_same_run(actual, expected)
+    if clip or name in ("transformers", "lightning"):  # nothing has written the gradients
+        assert actual.left == expected.left
+
+
+def test_without_a_clip_the_norm_is_still_reported_and_a_bad_step_skipped(runs, train):
+    run = train(limit=0, fp16=False)
+    assert run.norms == run.left and math.isinf(run.norms[runs.BAD_STEP])
+    assert [state["step"] for state in run.state()] == [runs.STEPS - 1] * 2
+
+
+@pytest.mark.parametrize("stop", [3, 5])
+def test_a_resumed_run_has_the_bits_of_an_unbroken_one(runs, train, bare, stop):
+    def scaler():
+        return runs.ts.GradScaler(hysteresis=2, refill="growth", **runs.SCALING)
+
+    train(stop=stop, scaler=scaler())
+    assert_same_run(train(resume=stop, scaler=scaler()), bare(scaler=scaler()))
+
+
+def test_the_optimizer_alone_resumes_with_the_same_bits(train):
+    train(fused=False, stop=5)
+    assert_same_bits(train(fused=False, resume=5).state(), train(fused=False).state())
+
+
+def test_two_clips_are_refused(train):
+    with pytest.raises(ValueError, match="clipped twice"):
+        train(own_clip=True)
+
+
+def test_a_scaler_needs_fp16_and_must_be_ours(runs, train):
+    with pytest.raises(ValueError, match="does not scale its loss"):
+        train(fp16=False, scaler=runs.ts.GradScaler())
+    with pytest.raises(TypeError, match=r"takes a twinstep\.torch\.scaler\.GradScaler"):
+        train(scaler=runs.torch.amp.GradScaler("cpu"))
+
+
+def test_a_stock_optimizer_is_refused_at_set_up(runs, name, tmp_path):
+    run = runs.Run(tmp_path)
+    run.optimizer = runs.torch.optim.AdamW(run.net.parameters())
+    with pytest.raises(TypeError, match="needs twinstep's FusedAdam"):
+        getattr(runs, f"with_{name}")(run)
+    assert run.net.weight.grad is None
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_sharded_optimizer_is_refused_at_set_up(runs, name, fused, tmp_path):
+    run, forward_passes = runs.Run(tmp_path, fused), []
+    run.optimizer = runs.ts.DistributedFusedAdam(run.net.parameters())
+    run.net.register_forward_pre_hook(lambda *_: forward_passes.append(1))
+    with pytest.raises(TypeError, match=r"cannot run under .* Give it FusedAdamW"):
+        getattr(runs, f"with_{name}")(run)
+    assert not forward_passes
+
+
+def test_another_trainer_is_refused(runs, name):
+    with pytest.raises(TypeError, match=r"this fuse\(\) takes a .*, got builtins\.int"):
+        getattr(runs, f"for_{name}").fuse(1)
+
+
+def test_fusing_too_late_is_refused(runs):
+    run = runs.Run(None)
+    accelerator, fabric = runs.Accelerator(cpu=True), runs.lightning.Fabric(accelerator="cpu")
+    accelerator.prepare(run.optimizer)
+    fabric.setup(run.net, run.optimizer)
+    with pytest.raises(RuntimeError, match="before an optimizer is prepared"):
+        runs.for_accelerate.fuse(accelerator)
+    with pytest.raises(RuntimeError, match=r"before fabric\.setup"):
+        runs.for_fabric.fuse(fabric)
+
+
+def test_two_optimizers_cannot_await_their_steps_unscaled(runs):
+    net, accelerator = runs.Run(None).net, runs.Accelerator(cpu=True, mixed_precision="fp16")
+    runs.for_accelerate.fuse(accelerator, runs.ts.GradScaler())
+    accelerator.prepare(*(runs.ts.FusedAdamW([param]) for param in net.parameters()))
+    accelerator.backward(net(runs.torch.ones(40))["loss"])
+    with pytest.raises(RuntimeError, match="unscaled twice"):
+        accelerator.clip_grad_norm_(net.parameters(), 1.0)
+
+
+def test_sharding_strategies_are_refused(runs):
+    settings = {"accelerator": "cpu", "devices": 1}
+    strategy = runs.lightning.pytorch.strategies.ModelParallelStrategy()
+    with pytest.raises(NotImplementedError, match="uses ModelParallelStrategy"):
+        runs.for_lightning.fuse(runs.lightning.Trainer(strategy=strategy, **settings, **runs.QUIET))
+    strategy = runs.lightning.fabric.strategies.ModelParallelStrategy(lambda model, mesh: model)
+    with pytest.raises(NotImplementedError, match="uses ModelParallelStrategy"):
+        runs.for_fabric.fuse(runs.lightning.Fabric(strategy=strategy, **settings))
+
+
+# The Hugging Face Trainer
+
+
+def test_a_fused_trainer_makes_our_optimizer_and_follows_stock(runs, tmp_path):
+    def trained(fused):
+        runs.Run(None)
+        runs.transformers.set_seed(0)
+        sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
+        model = runs.transformers.GPT2LMHeadModel(runs.transformers.GPT2Config(**sizes))
+        data = [{"input_ids": row, "labels": row} for row in runs.torch.randint(32, (64, 8))]
+        settings = {"learning_rate": 0.01, "weight_decay": 0.5, "adam_beta1": 0.7, "max_steps": 5}
+        settings |= {"max_grad_norm": 0.1, "gradient_accumulation_steps": 2}
+        arguments = runs.training_arguments(tmp_path, **settings)
+        trainer = runs.transformers.Trainer(model, arguments, train_dataset=data)
+        if fused:
+            runs.for_transformers.fuse(trainer)
+        trainer.train()
+        log = [(line["loss"], line["grad_norm"]) for line in trainer.state.log_history[:5]]
+        return type(trainer.optimizer.optimizer), log, model.lm_head.weight.detach()
+
+    (kind, log, weight), (_, stock_log, stock_weight) = trained(True), trained(False)
+    assert kind is runs.ts.FusedAdamW and min(norm for _, norm in log) > 0.1
+    np.testing.assert_allclose(log, stock_log, rtol=1e-4)
+    np.testing.assert_allclose(weight, stock_weight, atol=1e-5)
+
+
+def test_a_trainer_with_a_clip_of_its_own_making_is_refused(runs, tmp_path):
+    class Custom(runs.transformers.Trainer):
+        def _clip_grad_norm(self, model):
+            return 0.0
+
+    with pytest.raises(NotImplementedError, match="Custom has its own _clip_grad_norm"):
+        runs.for_transformers.fuse(Custom(runs.Run(None).net, runs.training_arguments(tmp_path)))
+
+
+def test_two_ranks_resume_from_the_files_of_rank_0(runs, tmp_path):
+    """Under this Trainer, and then under Lightning's."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+
+    def rank(index):
+        run_python(runs.__file__, tmp_path, env=shared | {"RANK": index, "LOCAL_RANK": index})
+        return runs.torch.load(tmp_path / f"rank-{index}.pt", weights_only=False)
+
+    unbroken = [runs.bare_loop(runs.Run(None, own_clip=True), held) for held in (True, False)]
+    with ThreadPoolExecutor(2) as pool:
+        for result in pool.map(rank, "01"):
+            assert_same_bits(result, [(run.state(), run.norms[5:]) for run in unbroken])
+
+
+# Lightning
+
+
+@pytest.mark.parametrize("name", ["lightning"])
+def test_lightning_clips_under_bf16(runs, bare, tmp_path):
+    run = runs.with_lightning(runs.Run(tmp_path, fp16=False), precision="bf16-mixed")
+    assert_same_run(run, bare(fp16=False))
+
+
+@pytest.mark.parametrize("name", ["lightning"])
+def test_lightnings_hooks_see_unscaled_gradients(runs, bare, tmp_path):
+    seen = []
+
+    class Watcher(runs.lightning.Callback):
+        def on_before_optimizer_step(self, trainer, module, optimizer):
+            seen.append(runs.ts.grad_norm(module.parameters()).item())
+
+    run = runs.with_lightning(runs.Run(tmp_path), callbacks=Watcher())
+    assert_same_run(run, bare())
+    assert seen == run.norms
+
+
+def test_lightning_clips_unscaled_gradients_by_value(runs, tmp_path):
+    fused, stock = (
+        runs.with_lightning(runs.Run(tmp_path, fused, limit=0.25), gradient_clip_algorithm="value")
+        for fused in (True, False)
+    )
+    assert_same_bits(fused.state(), stock.state())
+
+
+@pytest.mark.parametrize("name", ["lightning"])
+def test_manual_optimization_clips_only_the_steps_that_ask(runs, bare, tmp_path):
+    run = runs.Run(tmp_path, limit=None)
+    net = run.net
+
+    def training_step(batch):
+        optimizer = net.optimizers()
+        optimizer.zero_grad()
+        net.manual_backward(runs.Net.training_step(net, batch))
+        if net.global_step % 2 == 0:  # the other steps are under LIMIT, but over this first limit
+            net.clip_gradients(optimizer, 0.01 if net.global_step == runs.BAD_STEP else runs.LIMIT)
+        optimizer.step()
+
+    net.automatic_optimization, net.training_step = False, training_step
+    assert_same_run(runs.with_lightning(run), bare())
+
+
+def test_a_fused_lightning_trainer_can_be_sent_to_spawned_ranks(runs):
+    trainer = runs.lightning.Trainer(accelerator="cpu", **runs.QUIET)
+    runs.for_lightning.fuse(trainer)
+    plugin = pickle.loads(pickle.dumps(trainer)).precision_plugin
+    assert plugin.optimizer_step.args == (plugin,)
+
+
+def test_the_fine_tuning_example(runs, tmp_path):
+    """With a small model of random weights, so that nothing is downloaded."""
+    tokenizer = runs.transformers.ByT5Tokenizer()
+    sizes = {"vocab_size": len(tokenizer), "n_embd": 16, "n_layer": 1, "n_head": 2}
+    tokenizer.save_pretrained(tmp_path)
+    model = runs.transformers.GPT2LMHeadModel(runs.transformers.GPT2Config(**sizes))
+    model.save_pretrained(tmp_path)
+    options = ("--model", tmp_path, "--steps", 10, "--learning-rate", 0.01)
+    lines = run_python(ROOT / "examples" / "finetune_gpt2.py", *options).stdout.splitlines()
+    rows = np.array([line.split() for line in lines if line.split()[0].isdigit()], float)
+    assert len(rows) == 10 and rows[-1, 1] < rows[0, 1] - 0.3
+    np.testing.assert_allclose(rows[:, 1:3], rows[:, 3:5], rtol=1e-2)
