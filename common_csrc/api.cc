@@ -85,6 +85,9 @@ class JobBuilder {
     for (int64_t i = 0; i < pass.grads.size; ++i) {
       const ts_tensor& grad = pass.grads.items[i];
       check_tensor(grad, {"grads", i}, device, kFloats);
+      if (grad.dtype == TS_FLOAT64 && !job.double_norms) {
+        refuse("norms must be float64, since ", Name("grads", i), " is");
+      }
       Entry& entry = entries[i];
       entry.grad = grad.data;
       entry.numel = grad.numel;

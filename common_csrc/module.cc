@@ -1,11 +1,12 @@
-// The Python module that carries the shared source. Tensors never pass through here: they reach the
-// C ABI through each framework's operators. This only tells Python the ABI's constants.
+// The Python module that carries the shared source. No tensor's memory passes through here: that
+// reaches the C ABI through each framework's operators.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "cpu/floor.h"
 #include "cpu/kernels.h"
 #include "job.h"
+#include "lists.h"
 
 namespace py = pybind11;
 
@@ -34,6 +35,12 @@ PYBIND11_MODULE(_core, m) {
   m.attr("STATE_ALIGN") = int{TS_STATE_ALIGN};
   m.attr("HEADER_WORDS") = int{TS_HEADER_WORDS};
   m.attr("SKIP_STREAK") = int{TS_SKIP_STREAK};
+
+  m.def("same_objects", twinstep::same_objects);
+  m.def("are_present", twinstep::are_present);
+  m.def("attributes", twinstep::attributes);
+  m.def("contents", twinstep::contents);
+  m.def("has_contents", twinstep::has_contents);
 
   m.def("workspace_words", ts_workspace_words);
   m.def("instruction_sets", twinstep::instruction_sets);

@@ -63,13 +63,16 @@ ts_tensor view(const Tensor& t) {
   v.device = TS_HOST;
   v.contiguous = t.is_dense_tensor();
   if (v.contiguous) {
-    v.shape = t.dims().Get();
-    v.ndim = t.dims().size() < 0 ? 0 : t.dims().size();
+    const auto& dims = t.dims();
+    v.shape = dims.Get();
+    v.ndim = dims.size() < 0 ? 0 : dims.size();
   }
   if (v.numel != 0 && t.initialized()) {
-    if (t.is_gpu()) {
-      v.device = t.place().GetDeviceId();
-    } else if (!t.is_cpu() && !t.is_gpu_pinned()) {
+    const paddle::Place& place = t.place();
+    const auto kind = place.GetType();
+    if (kind == phi::AllocationType::GPU) {
+      v.device = place.GetDeviceId();
+    } else if (kind != phi::AllocationType::CPU && kind != phi::AllocationType::GPUPINNED) {
       v.device = TS_OTHER_DEVICE;
     }
     if (v.contiguous) v.data = const_cast<void*>(t.data());

@@ -1,8 +1,10 @@
 // torch.ops.twinstep: translates tensors and calls the C ABI. No arithmetic, no CUDA headers.
 #include <ATen/core/Tensor.h>
 #include <dlfcn.h>
+#include <torch/custom_class.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -197,6 +199,30 @@ void fp8_update(const Tensor& amaxes, TensorList histories, TensorList scales,
   mark_written(scales);
 }
 
+// Tells whether one of some tensors has been given other memory, as by `.data = ...`. Python would
+// take longer over that than over the rest of a step.
+class Watch : public torch::CustomClassHolder {
+ public:
+  explicit Watch(std::vector<Tensor> tensors) {
+    for (Tensor& t : tensors) items_.push_back({t, t.storage(), t.storage_offset()});
+  }
+
+  bool moved() const {
+    return std::any_of(items_.begin(), items_.end(), [](const Item& item) {
+      const c10::TensorImpl& now = *item.tensor.unsafeGetTensorImpl();
+      return !now.unsafe_storage().is_alias_of(item.storage) || now.storage_offset() != item.offset;
+    });
+  }
+
+ private:
+  struct Item {
+    Tensor tensor;
+    c10::Storage storage;
+    int64_t offset;
+  };
+  std::vector<Item> items_;
+};
+
 // Composite, so that lists may be empty or hold host tensors beside a GPU's. Nothing here is
 // differentiable, and falling through autograd saves its boxed fallback's walk over the lists.
 template <class Function>
@@ -211,6 +237,9 @@ void define(torch::Library& library, const std::string& name, const char* argume
 }  // namespace
 
 TORCH_LIBRARY(twinstep, library) {
+  library.class_<Watch>("Watch")
+      .def(torch::init<std::vector<Tensor>>())
+      .def("moved", &Watch::moved);
   define(library, "norm",
          "Tensor(a!) workspace, Tensor[] grads, Tensor(c!) sums, Tensor(d!) norms, "
          "float norm_type, int phases",

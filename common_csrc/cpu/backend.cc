@@ -44,6 +44,14 @@ int useful_threads(int64_t elements, int threads) {
   return std::clamp<int64_t>(elements / kElementsPerThread, 1, std::max(threads, 1));
 }
 
+// The hardware prefetcher takes some lines to find each new array, and a small tensor has no more.
+void prefetch_start(const void* array, int64_t bytes) {
+  constexpr int64_t kLine = 64, kMostBytes = 1024;
+  for (int64_t i = 0; i < std::min(bytes, kMostBytes); i += kLine) {
+    __builtin_prefetch(static_cast<const char*>(array) + i);
+  }
+}
+
 // body(entry index, begin, end) over all elements, in ranges that start on tile edges.
 template <class Body>
 void for_each_range(const Job& job, int threads, Body body) {
@@ -101,6 +109,10 @@ void measure(const Job& job, const Kernels& kernels, int threads) {
   const bool in_place = job.action == Action::kUnscale;
   for_each_range(job, threads, [&](int64_t i, int64_t begin, int64_t end) {
     const Entry& entry = job.entries[i];
+    if (end == entry.numel && i + 1 < job.entry_count) {
+      const Entry& next = job.entries[i + 1];
+      prefetch_start(next.grad, next.numel * size_of(next.format.grad));
+    }
     for (; begin < end; begin += kTile) {
       const int64_t tile_end = std::min(begin + kTile, end);
       if (in_place) kernels.scale(entry, begin, tile_end, inverse);
@@ -116,6 +128,11 @@ void apply(const Job& job, const Kernels& kernels, int threads) {
     const Decision& decision = job.decisions[i];
     if (!decision.active) return;
     if (job.action == Action::kAdam) {
+      if (end == job.entries[i].numel && i + 1 < job.entry_count) {
+        const Entry& next = job.entries[i + 1];
+        prefetch_start(next.weight, next.numel * size_of(next.format.weight));
+        prefetch_start(next.moments, 2 * next.numel * size_of(next.format.moments));
+      }
       kernels.adam(job.entries[i], begin, end, decision);
     } else {
       kernels.scale(job.entries[i], begin, end, decision.factor);

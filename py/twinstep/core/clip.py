@@ -1,12 +1,18 @@
-"""ClipGradByGlobalNorm, but for how each framework calls it."""
+"""ClipGradByGlobalNorm, clip_grad_norm_ and grad_norm, but for how each framework calls them."""
 
-from collections.abc import Sequence
+import math
 from itertools import compress
 from typing import Any, ClassVar
 
-from twinstep.core import checks
+from twinstep.core import checks, gradients
 from twinstep.core.framework import Framework, Tensor
-from twinstep.core.gradients import Gradients, need_clip
+from twinstep.core.parameters import (
+    Grads,
+    gradients_of,
+    need_clip,
+    parameter_list,
+    replace_gradients,
+)
 from twinstep.core.ranks import declared
 
 
@@ -41,11 +47,19 @@ class GlobalNormClip:
         """The norm of what this clip last covered, before clipping. None before its first use."""
         return None if self._norm is None else self._fw.copy(self._fw.view(*self._norm, []))
 
-    def _clip(self, params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
-        limit, eps = limit_and_eps(self)
+    def _clip(self, params: list[Tensor], grads: Grads) -> Grads:
+        """Returns the gradients, of which some may have been replaced."""
+        numbers = 2.0, *limit_and_eps(self)
         covered = need_clip(params)
-        params, grads = list(compress(params, covered)), list(compress(grads, covered))
-        self._norm = Gradients(self._fw, params, grads, True, self._apart).clip(2.0, limit, eps), 0
+        given = list(compress(grads, covered))
+        norms, clipped = gradients.clip(
+            self._fw, list(compress(params, covered)), given, numbers, self._apart
+        )
+        self._norm = norms, 0
+        if clipped is given:
+            return grads
+        rest = iter(clipped)
+        return [next(rest) if wanted else g for g, wanted in zip(grads, covered, strict=True)]
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_norm": None}
@@ -54,3 +68,39 @@ class GlobalNormClip:
         return f"{type(self).__name__}(clip_norm={self.clip_norm}, eps={self.eps})"
 
     __str__ = __repr__
+
+
+def grad_norm(
+    fw: Framework, parameters: Any, norm_type: Any, per_tensor: bool, process_group: Any
+) -> Tensor:
+    order = checks.norm_order(norm_type)
+    params, apart = parameter_list(fw, parameters), declared(fw, process_group)
+    with fw.no_grad():
+        found = gradients.Gradients(fw, params, gradients_of(params), False, apart)
+        return found.norms(order) if per_tensor else found.norm(order)
+
+
+def clip_grad_norm(
+    fw: Framework,
+    parameters: Any,
+    max_norm: Any,
+    norm_type: Any,
+    error_if_nonfinite: bool,
+    process_group: Any,
+) -> Tensor:
+    limit = checks.real("max_norm", fw.number("max_norm", max_norm), "[]")
+    order = checks.norm_order(norm_type)
+    params, apart = parameter_list(fw, parameters), declared(fw, process_group)
+    if error_if_nonfinite:
+        fw.refuse_capture("error_if_nonfinite")
+    with fw.no_grad():
+        grads = gradients_of(params)
+        norms, clipped = gradients.clip(fw, params, grads, (order, limit, 1e-6), apart)
+        replace_gradients(fw, params, grads, clipped)
+        norm = fw.view(norms, 0, [])
+    if error_if_nonfinite and not math.isfinite(norm.item()):
+        raise RuntimeError(
+            f"the total norm of order {order} is non-finite ({norm.item()}), so the gradients "
+            "were left alone; error_if_nonfinite=False would return it"
+        )
+    return norm

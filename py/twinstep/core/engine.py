@@ -8,26 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from twinstep import _core
-from twinstep._core import APPLY, DECIDE, MEASURE
+from twinstep._core import APPLY, DECIDE, MEASURE, are_present
 from twinstep.core.clip import GlobalNormClip
 from twinstep.core.exchange import add_up_sites, agree_across_stages
 from twinstep.core.framework import Framework, Tensor
-from twinstep.core.gradients import (
-    LOSSY_UNSCALE,
-    Gradients,
-    are_present,
-    local_gradients,
-    merge_verdict,
-    need_clip,
-    new_verdict,
-)
+from twinstep.core.gradients import LOSSY_UNSCALE, Gradients, merge_verdict, new_verdict
 from twinstep.core.layout import Staging
 from twinstep.core.notices import Warnings
+from twinstep.core.parameters import Grads, local_gradients, need_clip
 from twinstep.core.plan import Ledger, Plan, Request, Share, Site
 from twinstep.core.ranks import Axes, refuse_owned
 from twinstep.core.state import Record, StateStore, check_record
-
-Grads = list[Tensor | None]
 
 # Orders settings in time. See `ts_adam_args.stamp`.
 _stamps = itertools.count(1)

@@ -22,6 +22,7 @@ class Framework(ABC):
     """
 
     name: str
+    tensor: type
     # Whether the operators refuse a strided tensor. If they do, a step need not look for one.
     ops_see_strides: bool
     host: Device
@@ -41,8 +42,8 @@ class Framework(ABC):
     @abstractmethod
     def no_grad(self) -> AbstractContextManager[Any]: ...
 
-    @abstractmethod
-    def is_tensor(self, value: Any) -> bool: ...
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, self.tensor)
 
     @abstractmethod
     def dtype_name(self, dtype: Any) -> str: ...
@@ -121,6 +122,10 @@ class Framework(ABC):
     @abstractmethod
     def all_dense(self, tensors: Sequence[Tensor]) -> bool:
         """Whether none is sparse or spread over ranks."""
+
+    @abstractmethod
+    def ops_can_judge(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether an operator would get them as they are, and so refuse any that does not suit."""
 
     @abstractmethod
     def merge_sparse(self, grad: Tensor) -> Tensor:

@@ -3,94 +3,24 @@
 import functools
 import math
 import operator
-from collections.abc import Generator, Iterable, Sequence
-from itertools import compress, repeat
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import compress
+from typing import NamedTuple
 
 from twinstep import _core
-from twinstep._core import APPLY, DECIDE, MEASURE
-from twinstep.core import checks
+from twinstep._core import APPLY, DECIDE, MEASURE, are_present
 from twinstep.core.framework import Device, Framework, Tensor
-from twinstep.core.layout import Staging, identity, is_expanded, memory_order
-from twinstep.core.notices import warn
-from twinstep.core.ranks import Axes, declared, refuse_owned, spread_of
+from twinstep.core.layout import Staging, identity, memory_order
+from twinstep.core.parameters import Grads, local_gradients, without_missing, writable
+from twinstep.core.ranks import Axes, refuse_owned, spread_of
 
 LOSSY_UNSCALE = (
     "unscaling float16 gradients in place loses their small values. With a ClipGradByGlobalNorm as "
     "its grad_clip, scaler.step(FusedAdamW(...)) unscales and clips in float32."
 )
 
-_grad = operator.attrgetter("grad")
 _dtype = operator.attrgetter("dtype")
-
-
-def parameter_list(fw: Framework, parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    if fw.is_tensor(parameters):
-        return [parameters]
-    if not isinstance(parameters, Iterable):
-        raise TypeError(f"parameters must be tensors, got {type(parameters).__name__}")
-    params = list(parameters)
-    if not params and isinstance(parameters, Generator):
-        warn("`parameters` is an empty generator; has it been used up?")
-    for sample in dict(zip(map(type, params), params, strict=True)).values():
-        if not fw.is_tensor(sample):
-            raise TypeError(f"parameters must be tensors, got {type(sample).__name__}")
-    return params
-
-
-def are_present(values: Iterable[Any]) -> list[bool]:
-    return list(map(operator.is_not, values, repeat(None)))
-
-
-def gradients_of(params: Sequence[Tensor]) -> list[Tensor | None]:
-    """`main_grad` where a parameter has one, else `grad`."""
-    main = list(map(getattr, params, repeat("main_grad"), repeat(None)))
-    if not any(are_present(main)):
-        return list(map(_grad, params))
-    return [p.grad if grad is None else grad for p, grad in zip(params, main, strict=True)]
-
-
-def need_clip(params: Sequence[Tensor]) -> list[bool]:
-    return list(map(getattr, params, repeat("need_clip"), repeat(True)))
-
-
-def writable(
-    fw: Framework, params: Sequence[Tensor], grads: list[Tensor | None]
-) -> list[Tensor | None]:
-    """Gradients that hold each element once: sparse ones merged, partial ones reduced, and those
-    that autograd expanded copied. The list itself, if they all did."""
-    given = list(compress(grads, are_present(grads)))
-    if fw.all_dense(given) and all(map(fw.is_contiguous, given)):
-        return grads
-
-    def each_once(param: Tensor, grad: Tensor) -> Tensor:
-        if fw.all_dense([grad]):
-            return fw.copy(grad) if is_expanded(fw, grad) else grad
-        return fw.merge_sparse(grad) if fw.local(grad) is grad else fw.reduced(param, grad)
-
-    return [g if g is None else each_once(p, g) for p, g in zip(params, grads, strict=True)]
-
-
-def own_gradients(fw: Framework, params: Sequence[Tensor]) -> list[Tensor | None]:
-    """The parameters' gradients, made `writable` where they are."""
-    grads = gradients_of(params)
-    if (better := writable(fw, params, grads)) is grads:
-        return grads
-    for param, old, new in zip(params, grads, better, strict=True):
-        if new is not old:
-            if getattr(param, "main_grad", None) is None:
-                fw.drop_gradient(param)  # or Paddle would copy into the old one's strides
-                param.grad = new
-            else:
-                param.main_grad = new
-    return gradients_of(params)
-
-
-def local_gradients(
-    fw: Framework, params: Sequence[Tensor], grads: Sequence[Tensor | None]
-) -> list[Tensor | None]:
-    pairs = zip(params, grads, strict=True)
-    return [None if grad is None else fw.local(fw.reduced(param, grad)) for param, grad in pairs]
 
 
 def _stored_values(fw: Framework, sparse: Tensor, written: bool) -> Tensor:
@@ -133,6 +63,22 @@ class _Share(NamedTuple):
     norms: Tensor
 
 
+def _share(
+    fw: Framework, site: _Site, positions: Sequence[int], grads: list[Tensor], norm_dtype: str
+) -> _Share:
+    device, cells = site.device, 1 + len(grads)
+    fw.is_gpu(device)
+    words = _core.workspace_words(len(grads), sum(map(fw.numel, grads)), 1)
+    return _Share(
+        site,
+        positions,
+        fw.empty(words, "int64", device),
+        grads,
+        fw.empty(cells, "float64", device),
+        fw.empty(cells, norm_dtype, device),
+    )
+
+
 class Gradients:
     """Gradients made ready for one operator: dense, contiguous, each once, and sorted by where
     they are. The ranks that are `apart` hold other parameters."""
@@ -141,7 +87,7 @@ class Gradients:
         self,
         fw: Framework,
         params: Sequence[Tensor],
-        grads: Sequence[Tensor | None],
+        grads: Grads,
         written: bool,
         apart: Axes = (),
     ) -> None:
@@ -173,9 +119,10 @@ class Gradients:
         distinct = list(dict.fromkeys(devices)) or [
             fw.device(params[0]) if params else fw.default_device()
         ]
+        norm_dtype = "float64" if "float64" in self.dtypes else "float32"
         self._split = len(distinct) > 1 or spread is not None
         if not self._split:
-            self._shares = [self._share(_Site(distinct[0]), positions, dense)]
+            self._shares = [_share(fw, _Site(distinct[0]), positions, dense, norm_dtype)]
             return
         if len(distinct) > 1:
             fw.refuse_capture("a norm over several devices")
@@ -186,8 +133,8 @@ class Gradients:
             place = (spread.axes[position], spread.counted[position]) if spread else ((), True)
             members.setdefault(_Site(device, *place), []).append(index)
         self._shares = [
-            self._share(site, [positions[i] for i in indices], [dense[i] for i in indices])
-            for site, indices in members.items()
+            _share(fw, site, [positions[i] for i in own], [dense[i] for i in own], norm_dtype)
+            for site, own in members.items()
         ]
 
     def _each_once(
@@ -205,21 +152,6 @@ class Gradients:
                 kept[position] = fw.copy(grad) if weights and written else grad
                 weights.add(weight)
         return list(kept), list(kept.values())
-
-    def _share(self, site: _Site, positions: Sequence[int], grads: list[Tensor]) -> _Share:
-        fw, device = self._fw, site.device
-        fw.is_gpu(device)
-        words = _core.workspace_words(len(grads), sum(map(fw.numel, grads)), 1)
-        cells = 1 + len(grads)
-        norm_dtype = "float64" if "float64" in self.dtypes else "float32"
-        return _Share(
-            site,
-            positions,
-            fw.empty(words, "int64", device),
-            grads,
-            fw.empty(cells, "float64", device),
-            fw.empty(cells, norm_dtype, device),
-        )
 
     def _run(self, op: str, share: _Share, *numbers: float) -> None:
         self._fw.run(op, share.site.device, share[2:], numbers)
@@ -270,9 +202,8 @@ class Gradients:
         self._run("norm", first._replace(grads=[], sums=sums, norms=norms), norm_type, DECIDE)
         return norms[1:]
 
-    def clip(self, norm_type: float, limit: float, eps: float) -> Tensor:
-        """Returns a vector that starts with the norm."""
-        norms = self._run_over_total("clip", (norm_type, limit, eps), DECIDE | APPLY)
+    def clip(self, numbers: tuple[float, ...]) -> Tensor:
+        norms = self._run_over_total("clip", numbers, DECIDE | APPLY)
         self._staging.write_back()
         return norms
 
@@ -294,37 +225,18 @@ class Gradients:
             ranks.all_reduce(verdict, maximum=True)
 
 
-def grad_norm(
-    fw: Framework, parameters: Any, norm_type: Any, per_tensor: bool, process_group: Any
-) -> Tensor:
-    order = checks.norm_order(norm_type)
-    params, apart = parameter_list(fw, parameters), declared(fw, process_group)
-    with fw.no_grad():
-        gradients = Gradients(fw, params, gradients_of(params), False, apart)
-        return gradients.norms(order) if per_tensor else gradients.norm(order)
-
-
-def clip_grad_norm(
-    fw: Framework,
-    parameters: Any,
-    max_norm: Any,
-    norm_type: Any,
-    error_if_nonfinite: bool,
-    process_group: Any,
-) -> Tensor:
-    limit = checks.real("max_norm", fw.number("max_norm", max_norm), "[]")
-    order = checks.norm_order(norm_type)
-    params = parameter_list(fw, parameters)
-    if error_if_nonfinite:
-        fw.refuse_capture("error_if_nonfinite")
-    with fw.no_grad():
-        gradients = Gradients(
-            fw, params, own_gradients(fw, params), True, declared(fw, process_group)
-        )
-        norm = fw.view(gradients.clip(order, limit, 1e-6), 0, [])
-    if error_if_nonfinite and not math.isfinite(norm.item()):
-        raise RuntimeError(
-            f"the total norm of order {order} is non-finite ({norm.item()}), so the gradients "
-            "were left alone; error_if_nonfinite=False would return it"
-        )
-    return norm
+def clip(
+    fw: Framework, params: list[Tensor], grads: Grads, numbers: tuple[float, ...], apart: Axes
+) -> tuple[Tensor, Grads]:
+    """`numbers` are the norm's order, the limit and eps. Returns a vector that starts with the
+    norm, and the gradients, of which those that were not `writable` have been replaced."""
+    refuse_owned(params)
+    given = without_missing(grads)
+    if given and spread_of(fw, params, apart) is None and fw.ops_can_judge(given):
+        # Looking at each gradient here would take longer than the clip, and the operator does it.
+        share = _share(fw, _Site(fw.device(given[0])), (), given, "float32")
+        with suppress(ValueError):
+            fw.run("clip", share.site.device, share[2:], (*numbers, MEASURE | DECIDE | APPLY))
+            return share.norms, grads
+    grads = writable(fw, params, grads)
+    return Gradients(fw, params, grads, True, apart).clip(numbers), grads

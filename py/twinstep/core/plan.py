@@ -4,7 +4,6 @@ A plan holds no pointer. The operator checks each weight and gradient against th
 call, and a refusal makes the engine plan again.
 """
 
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from twinstep import _core
+from twinstep._core import same_objects
 from twinstep.core.clip import GlobalNormClip
 from twinstep.core.framework import Device, Framework, Tensor
 from twinstep.core.layout import Order, identity, is_aligned
@@ -22,10 +22,6 @@ from twinstep.core.state import Form, Slot, StateStore, Wanted
 
 # Of a ts_plan_row.
 _NUMEL, _GRAD_DTYPE = 3, 5
-
-
-def same_objects(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    return len(a) == len(b) and all(map(operator.is_, a, b))
 
 
 class Request(NamedTuple):

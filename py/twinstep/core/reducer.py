@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from twinstep._core import are_present
 from twinstep.core.buckets import Bucket, Member
 from twinstep.core.framework import Framework, Tensor
-from twinstep.core.gradients import are_present, gradients_of
+from twinstep.core.parameters import gradients_of
 from twinstep.core.ranks import Ranks, Wait
 
 _IN_FLIGHT = 2  # buckets; each holds a full-size copy of its gradients

@@ -13,15 +13,10 @@ from twinstep import _core
 from twinstep.core import checks
 from twinstep.core.engine import Scaling
 from twinstep.core.framework import Device, Framework, Tensor
-from twinstep.core.gradients import (
-    LOSSY_UNSCALE,
-    Gradients,
-    merge_verdict,
-    new_verdict,
-    own_gradients,
-)
+from twinstep.core.gradients import LOSSY_UNSCALE, Gradients, merge_verdict, new_verdict
 from twinstep.core.notices import Notice, Warnings
 from twinstep.core.optimizer import FusedOptimizer
+from twinstep.core.parameters import own_gradients
 from twinstep.core.ranks import Axes, declared
 
 STATE_VERSION = 1

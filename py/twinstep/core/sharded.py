@@ -11,9 +11,10 @@ from typing import Any, NoReturn
 from twinstep.core import buckets, checks
 from twinstep.core.buckets import Bucket, Member
 from twinstep.core.clip import GlobalNormClip, limit_and_eps
-from twinstep.core.engine import Grads, Scaling
+from twinstep.core.engine import Scaling
 from twinstep.core.framework import Framework, Tensor
 from twinstep.core.optimizer import FusedOptimizer
+from twinstep.core.parameters import Grads
 from twinstep.core.plan import Request
 from twinstep.core.ranks import Ranks, Spread, gradient_owners
 from twinstep.core.reducer import Reducer

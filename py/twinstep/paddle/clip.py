@@ -7,8 +7,7 @@ from typing import Any, TypeAlias
 import paddle
 
 from twinstep import _core
-from twinstep.core import gradients
-from twinstep.core.clip import GlobalNormClip, limit_and_eps
+from twinstep.core import clip
 from twinstep.paddle import ops
 from twinstep.paddle.framework import FRAMEWORK
 
@@ -16,7 +15,7 @@ Parameters: TypeAlias = paddle.Tensor | Iterable[paddle.Tensor]
 Pairs = list[tuple[Any, Any]]
 
 
-class ClipGradByGlobalNorm(GlobalNormClip, paddle.nn.ClipGradByGlobalNorm):
+class ClipGradByGlobalNorm(clip.GlobalNormClip, paddle.nn.ClipGradByGlobalNorm):
     """Multiplies gradients by `min(1, clip_norm / (norm + eps))`, with one L2 norm over them all.
 
     Pass it as `grad_clip=` to any optimizer. FusedAdam and FusedAdamW fold it into their step.
@@ -39,8 +38,7 @@ class ClipGradByGlobalNorm(GlobalNormClip, paddle.nn.ClipGradByGlobalNorm):
     def _dygraph_clip(self, params_grads: Pairs) -> Pairs:
         self._refuse_shards()
         params = [p for p, _ in params_grads]
-        grads = gradients.writable(FRAMEWORK, params, [g for _, g in params_grads])
-        self._clip(params, grads)
+        grads = self._clip(params, [g for _, g in params_grads])
         return [(p, g) for p, g in zip(params, grads, strict=True) if g is not None]
 
     def _pir_clip(self, params_grads: Pairs) -> Pairs:
@@ -61,7 +59,7 @@ class ClipGradByGlobalNorm(GlobalNormClip, paddle.nn.ClipGradByGlobalNorm):
             paddle.empty([cells], "float64"),
             paddle.empty([cells], "float64" if any_double else "float32"),
         )
-        numbers = (2.0, *limit_and_eps(self), _core.MEASURE | _core.DECIDE | _core.APPLY)
+        numbers = (2.0, *clip.limit_and_eps(self), _core.MEASURE | _core.DECIDE | _core.APPLY)
         ops.call("declared_clip", tensors, numbers, ops.ASK_PADDLE_FOR_STREAM)
         # The inputs, which the operator has written. Computing on its outputs corrupts them.
         return pairs
@@ -102,7 +100,7 @@ def clip_grad_norm_(
     5.0
     """
     _dynamic_only("clip_grad_norm_")
-    return gradients.clip_grad_norm(
+    return clip.clip_grad_norm(
         FRAMEWORK, parameters, max_norm, norm_type, error_if_nonfinite, process_group
     )
 
@@ -122,4 +120,4 @@ def grad_norm(
     7.0
     """
     _dynamic_only("grad_norm")
-    return gradients.grad_norm(FRAMEWORK, parameters, norm_type, per_tensor, process_group)
+    return clip.grad_norm(FRAMEWORK, parameters, norm_type, per_tensor, process_group)

@@ -5,7 +5,6 @@ import math
 import operator
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import repeat
 from typing import Any
 
 from twinstep.paddle import ops  # isort: skip  (first: it explains a missing Paddle)
@@ -16,6 +15,7 @@ from paddle.base import core
 from paddle.base.framework import _current_expected_place, _dygraph_place_guard
 from paddle.nn.clip import merge_selected_rows
 
+from twinstep._core import attributes
 from twinstep.core.framework import Framework, Tensor
 from twinstep.core.ranks import Axes, Ranks
 from twinstep.paddle import ranks
@@ -43,6 +43,7 @@ def _one_object_for(place: Any) -> Any:
 
 class Paddle(Framework):
     name = "paddle"
+    tensor = paddle.Tensor
     ops_see_strides = False
 
     def __init__(self) -> None:
@@ -61,9 +62,6 @@ class Paddle(Framework):
 
     def no_grad(self) -> AbstractContextManager[Any]:
         return paddle.no_grad()
-
-    def is_tensor(self, value: Any) -> bool:
-        return isinstance(value, paddle.Tensor)
 
     def dtype_name(self, dtype: Any) -> str:
         return _DTYPE_NAMES.get(dtype) or str(dtype).removeprefix("paddle.")
@@ -182,6 +180,9 @@ class Paddle(Framework):
     def all_dense(self, tensors: Sequence[Tensor]) -> bool:
         return all(map(paddle.Tensor.is_dense, tensors))
 
+    def ops_can_judge(self, tensors: Sequence[Tensor]) -> bool:
+        return self.all_dense(tensors) and all(map(self.is_contiguous, tensors))
+
     def merge_sparse(self, grad: Tensor) -> Tensor:
         if not grad.is_selected_rows():
             kind = "distributed" if grad.is_dist() else "sparse COO or CSR"
@@ -198,7 +199,7 @@ class Paddle(Framework):
         return ranks.of(self, process_group)
 
     def any_sharded(self, params: Sequence[Tensor]) -> bool:
-        return any(map(getattr, params, repeat("is_distributed"), repeat(False)))
+        return any(attributes(list(params), "is_distributed", False))
 
     def shard_of(self, param: Tensor, apart: Axes) -> tuple[Tensor, Axes, bool]:
         return param, (), ranks.is_first_copy(param, apart)

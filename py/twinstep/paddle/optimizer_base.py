@@ -1,21 +1,20 @@
 """Reads a stock optimizer's groups and settings, and replaces its update and its state."""
 
 import dataclasses
-import operator
 from collections.abc import Callable, Mapping, Sequence
-from itertools import repeat
 from typing import Any
 
 import paddle
 from paddle.optimizer.lr import LRScheduler
 from paddle.regularizer import L2Decay
 
+from twinstep._core import attributes, contents, has_contents
 from twinstep.core import checks
-from twinstep.core.engine import Engine, Grads, Scaling
-from twinstep.core.gradients import gradients_of
+from twinstep.core.engine import Engine, Scaling
 from twinstep.core.notices import warn
 from twinstep.core.optimizer import FusedOptimizer
 from twinstep.core.options import Group
+from twinstep.core.parameters import Grads, gradients_of, without_missing
 from twinstep.core.plan import Request
 from twinstep.core.ranks import declared
 from twinstep.paddle import state_dict as stock_format
@@ -25,7 +24,6 @@ from twinstep.paddle.ranks import fleet_axes
 
 _FUSABLE = (ClipGradByGlobalNorm._dygraph_clip, paddle.nn.ClipGradByGlobalNorm._dygraph_clip)
 _TORCH_KEYS = {"lr": "learning_rate (a multiplier)", "betas": "beta1 and beta2", "eps": "epsilon"}
-_frozen = operator.attrgetter("stop_gradient")
 
 
 def _groups_of(optimizer: Any) -> Sequence[Mapping[str, Any]]:
@@ -34,7 +32,10 @@ def _groups_of(optimizer: Any) -> Sequence[Mapping[str, Any]]:
 
 
 def parameters_of(optimizer: Any) -> list[paddle.Tensor]:
-    return [param for group in _groups_of(optimizer) for param in group["params"]]
+    params: list[paddle.Tensor] = []
+    for group in _groups_of(optimizer):
+        params += group["params"]
+    return params
 
 
 def _is_fusable(clip: Any) -> bool:
@@ -89,6 +90,7 @@ class PaddleOptimizer(FusedOptimizer):
         self._apart = declared(FRAMEWORK, process_group)
         self._found_inf: Any = None
         self._traits: Any = None
+        self._attrs: list[Any] = []
         request = self._request()
         if not request.params:
             raise ValueError("the optimizer got an empty parameter list")
@@ -132,20 +134,22 @@ class PaddleOptimizer(FusedOptimizer):
         """Splits Paddle's groups further, by the settings that single parameters can have."""
         groups = _groups_of(self)
         params = parameters_of(self)
-        attrs = map(getattr, params, repeat("optimize_attr"), repeat(None))
+        attrs = attributes(params, "optimize_attr", None)
         ratio, decays = self._lr_ratio, self._apply_decay_param_fun
         traits = (
-            [index for index, group in enumerate(groups) for _ in group["params"]],
-            [attr.get("learning_rate", 1.0) if attr else 1.0 for attr in attrs],
+            [len(group["params"]) for group in groups],
             [1.0 if p.stop_gradient else ratio(p) for p in params]
             if ratio
             else [1.0] * len(params),
             [bool(decays(p.name)) for p in params] if decays else [True] * len(params),
-            list(map(getattr, params, repeat("regularizer"), repeat(None))),
+            attributes(params, "regularizer", None),
         )
-        if traits != self._traits:
-            self._kinds, self._kind_of = _distinct(list(zip(*traits, strict=True)))
-            self._traits = traits
+        if traits != self._traits or not has_contents(attrs, self._attrs):
+            indices = [index for index, size in enumerate(traits[0]) for _ in range(size)]
+            multipliers = [attr.get("learning_rate", 1.0) if attr else 1.0 for attr in attrs]
+            each = zip(indices, multipliers, *traits[1:], strict=True)
+            self._kinds, self._kind_of = _distinct(list(each))
+            self._traits, self._attrs = traits, contents(attrs)
 
         lr = self.get_lr()
         rows = []
@@ -214,7 +218,7 @@ class PaddleOptimizer(FusedOptimizer):
                 if grad_of.keys() - set(map(id, params)):
                     raise ValueError("got a gradient for a parameter that is not this optimizer's")
                 grads = list(map(grad_of.get, map(id, params)))
-            if any(map(_frozen, params)):
+            if any(attributes(params, "stop_gradient", False)):
                 grads = [None if p.stop_gradient else g for p, g in zip(params, grads, strict=True)]
             if found_inf is not None and not FRAMEWORK.is_tensor(found_inf):
                 found_inf = FRAMEWORK.full(1, bool(found_inf), "bool", params[0].place)
@@ -225,7 +229,7 @@ class PaddleOptimizer(FusedOptimizer):
 
     def _densified(self, params: list[paddle.Tensor], grads: Grads) -> Grads:
         """Stock Adam treats the rows that a sparse gradient lacks as zeros, unless it is lazy."""
-        if FRAMEWORK.all_dense([grad for grad in grads if grad is not None]):
+        if FRAMEWORK.all_dense(without_missing(grads)):
             return grads
         if any(group.get("lazy_mode", self._lazy_mode) for group in _groups_of(self)):
             raise ValueError(

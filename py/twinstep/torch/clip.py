@@ -5,14 +5,14 @@ from typing import Any, TypeAlias
 
 import torch
 
-from twinstep.core import gradients
-from twinstep.core.clip import GlobalNormClip
+from twinstep.core import clip
+from twinstep.core.parameters import gradients_of, parameter_list, replace_gradients
 from twinstep.torch.framework import FRAMEWORK
 
 Parameters: TypeAlias = torch.Tensor | Iterable[torch.Tensor]
 
 
-class ClipGradByGlobalNorm(GlobalNormClip):
+class ClipGradByGlobalNorm(clip.GlobalNormClip):
     """Multiplies gradients by `min(1, clip_norm / (norm + eps))`, with one L2 norm over them all.
 
     Pass it as `grad_clip=` to FusedAdam or FusedAdamW, or call it before any optimizer's step:
@@ -32,8 +32,9 @@ class ClipGradByGlobalNorm(GlobalNormClip):
     @torch.no_grad()
     def __call__(self, parameters: Parameters) -> torch.Tensor:
         """Clips in place, and returns the norm from before."""
-        params = gradients.parameter_list(FRAMEWORK, parameters)
-        self._clip(params, gradients.own_gradients(FRAMEWORK, params))
+        params = parameter_list(FRAMEWORK, parameters)
+        grads = gradients_of(params)
+        replace_gradients(FRAMEWORK, params, grads, self._clip(params, grads))
         return self.grad_norm
 
 
@@ -54,7 +55,7 @@ def clip_grad_norm_(
     >>> clip_grad_norm_(weight, 1.0).item()
     5.0
     """
-    return gradients.clip_grad_norm(
+    return clip.clip_grad_norm(
         FRAMEWORK, parameters, max_norm, norm_type, error_if_nonfinite, process_group
     )
 
@@ -74,4 +75,4 @@ def grad_norm(
     >>> grad_norm([weight], 1).item()
     7.0
     """
-    return gradients.grad_norm(FRAMEWORK, parameters, norm_type, per_tensor, process_group)
+    return clip.grad_norm(FRAMEWORK, parameters, norm_type, per_tensor, process_group)

@@ -27,6 +27,7 @@ def _is_wrapper(tensor: Tensor) -> bool:
 
 class Torch(Framework):
     name = "torch"
+    tensor = torch.Tensor
     ops_see_strides = True
     host = torch.device("cpu")
 
@@ -43,9 +44,6 @@ class Torch(Framework):
 
     def no_grad(self) -> AbstractContextManager[Any]:
         return torch.no_grad()
-
-    def is_tensor(self, value: Any) -> bool:
-        return isinstance(value, torch.Tensor)
 
     def dtype_name(self, dtype: Any) -> str:
         return str(dtype).removeprefix("torch.")
@@ -104,8 +102,10 @@ class Torch(Framework):
         return tensor.permute(order)
 
     def all_dense(self, tensors: Sequence[Tensor]) -> bool:
-        plain = set(map(type, tensors)) <= _PLAIN_TYPES or not any(map(_is_wrapper, tensors))
-        return plain and set(map(_layout, tensors)) <= {torch.strided}
+        return self.ops_can_judge(tensors) and set(map(_layout, tensors)) <= {torch.strided}
+
+    def ops_can_judge(self, tensors: Sequence[Tensor]) -> bool:
+        return set(map(type, tensors)) <= _PLAIN_TYPES or not any(map(_is_wrapper, tensors))
 
     def merge_sparse(self, grad: Tensor) -> Tensor:
         if _is_wrapper(grad) or not grad.is_sparse:

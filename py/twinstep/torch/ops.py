@@ -47,5 +47,6 @@ OPS = {
         *("fp8_quantize", "fp8_dequantize", "fp8_collect", "fp8_update"),
     )
 }
+Watch = torch.classes.twinstep.Watch
 for _op in OPS.values():
     torch.library.register_fake(_op, _returns_nothing)

@@ -8,16 +8,18 @@ from typing import Any, TypeAlias
 
 import torch
 
+from twinstep._core import contents, has_contents
 from twinstep.core import checks
-from twinstep.core.engine import Engine, Grads, Scaling
-from twinstep.core.gradients import gradients_of
+from twinstep.core.engine import Engine, Scaling
 from twinstep.core.optimizer import FusedOptimizer
 from twinstep.core.options import Group, Options
-from twinstep.core.plan import Request, same_objects
+from twinstep.core.parameters import Grads, gradients_of
+from twinstep.core.plan import Request
 from twinstep.core.ranks import declared
 from twinstep.core.state import RECORD_KEYS
 from twinstep.torch.clip import ClipGradByGlobalNorm
 from twinstep.torch.framework import FRAMEWORK
+from twinstep.torch.ops import Watch
 from twinstep.torch.ranks import like
 
 Number: TypeAlias = float | torch.Tensor
@@ -100,7 +102,7 @@ class FusedAdam(FusedOptimizer, torch.optim.Optimizer):
         )
         self._engine = Engine(FRAMEWORK)
         self._apart = declared(FRAMEWORK, process_group)
-        self._published: tuple[list[Any], list[torch.Tensor], list[int]] = [], [], []
+        self._published = contents({}), Watch([])
         self._rates: list[torch.Tensor] = []  # with capturable=True, each group's lr on its device
         defaults = {
             "lr": lr,
@@ -243,14 +245,9 @@ class FusedAdam(FusedOptimizer, torch.optim.Optimizer):
     # `self.state` shows aliases of the engine's buffers. Users also replace, move and clear its
     # entries, so whatever is found there instead is taken over. Keys of their own are left alone.
 
-    def _state_objects(self) -> list[Any]:
-        return [*self.state, *chain.from_iterable(map(dict.values, self.state.values()))]
-
     def _state_was_edited(self) -> bool:
-        objects, aliases, addresses = self._published
-        return not same_objects(self._state_objects(), objects) or (
-            list(map(FRAMEWORK.address, aliases)) != addresses  # `.data = ...`
-        )
+        objects, aliases = self._published
+        return not has_contents(self.state, objects) or aliases.moved()
 
     def _state_changed(self) -> None:
         slots = self._engine.store.slots
@@ -261,7 +258,7 @@ class FusedAdam(FusedOptimizer, torch.optim.Optimizer):
                 shown = {k: v if k == "step" else like(param, v) for k, v in shown.items()}
                 aliases += map(FRAMEWORK.local, shown.values())
                 self.state[param] = shown | _foreign(self.state.get(param, {}))
-        self._published = self._state_objects(), aliases, list(map(FRAMEWORK.address, aliases))
+        self._published = contents(self.state), Watch(aliases)
 
     def _adopt_edited_state(self, request: Request) -> None:
         if self._state_was_edited():
