@@ -26,6 +26,8 @@ DEVICE_FLAGS = [
     *("-fmad=false", "-ftz=false", "-prec-div=true", "-prec-sqrt=true"),
     "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra",
 ]
+# On x86, GCC interleaves the independent vectors of a loop only when told to. Clang always does.
+KERNEL_FLAGS = ["-fschedule-insns", "-fsched-pressure"]
 PORTABLE = {"portable": ["-DTS_VECTOR_BYTES=16"]}
 X86 = {
     "avx2": ["-DTS_VECTOR_BYTES=32", "-mavx2", "-mf16c"],
@@ -133,9 +135,10 @@ class BuildCore(build_ext):
         commands["api"] = [*host, *defines, str(SOURCE / "api.cc")]
         for name in ("backend", "pool"):
             commands[name] = [*host, str(SOURCE / f"cpu/{name}.cc")]
+        scheduling = [] if "clang" in output_of(*compiler, "--version") else KERNEL_FLAGS
         for name, flags in (PORTABLE | X86 if platform.machine() == "x86_64" else PORTABLE).items():
             table = f"-DTS_KERNELS={name}_kernels"
-            commands[name] = [*host, table, *flags, str(SOURCE / "cpu/kernels.cc")]
+            commands[name] = [*host, *scheduling, table, *flags, str(SOURCE / "cpu/kernels.cc")]
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(self.compile, commands, commands.values()))

@@ -13,7 +13,7 @@ TS_INLINE bool mixes_float64(Format f) {
 template <class L>
 TS_INLINE double gradient_at(const Entry& e, const Decision& d, int64_t i) {
   const auto bits = load_bits<typename L::Bits>(e.grad, i, size_of(e.format.grad));
-  return Stepper<L>(d).gradient(bits, e.format.grad);
+  return Stepper<L>(d).gradient(decode<L>(bits, e.format.grad));
 }
 
 template <class L>

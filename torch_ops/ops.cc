@@ -62,6 +62,10 @@ ts_tensor view(const OptionalTensor& t) { return t ? view(*t) : ts_tensor{}; }
 class Views {
  public:
   explicit Views(TensorList tensors) {
+    // After a backward pass these are not in the cache. This asks for all before it waits for one.
+    for (const Tensor& t : tensors) {
+      __builtin_prefetch(t.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+    }
     items_.reserve(tensors.size());
     for (const Tensor& t : tensors) items_.push_back(view(t));
   }

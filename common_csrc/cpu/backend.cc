@@ -7,6 +7,7 @@
 #include "float_mode.h"
 #include "kernels.h"
 #include "pool.h"
+#include "prefetch.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -44,12 +45,9 @@ int useful_threads(int64_t elements, int threads) {
   return std::clamp<int64_t>(elements / kElementsPerThread, 1, std::max(threads, 1));
 }
 
-// The hardware prefetcher takes some lines to find each new array, and a small tensor has no more.
+// For the next tensor. A small one would be over before the kernel's own prefetches arrive.
 void prefetch_start(const void* array, int64_t bytes) {
-  constexpr int64_t kLine = 64, kMostBytes = 1024;
-  for (int64_t i = 0; i < std::min(bytes, kMostBytes); i += kLine) {
-    __builtin_prefetch(static_cast<const char*>(array) + i);
-  }
+  prefetch(array, 0, std::min<int64_t>(bytes, 1024));
 }
 
 // body(entry index, begin, end) over all elements, in ranges that start on tile edges.

@@ -2,21 +2,12 @@
 // TS_KERNELS naming the table and TS_VECTOR_BYTES giving the width.
 #include "kernels.h"
 
-#include "../step_element.h"
+#include "adam.h"
+#include "prefetch.h"
 #include "vector.h"
-
-#define TS_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace twinstep {
 namespace {
-
-// body(i, count) for each vector of the range. `count` is a constant for all but the last.
-template <class L, class Body>
-TS_INLINE void for_each_vector(int64_t begin, int64_t end, Body body) {
-  int64_t i = begin;
-  for (; i + L::kLanes <= end; i += L::kLanes) body(i, L::kLanes);
-  if (i < end) body(i, static_cast<int>(end - i));
-}
 
 template <class Norm>
 TS_INLINE Doubles combine_lanes(Norm norm, Doubles a, Doubles b) {
@@ -39,7 +30,6 @@ double measure_tile(const void* grad, int64_t begin, int64_t end, double inverse
   using L = typename Dtype::template Choose<Vector>;
   constexpr int kColumns = kRowBytes / Dtype::bytes, kParts = L::kLanes / kDoubleLanes;
   constexpr int kRowsAtOnce = 4;  // the column sums outnumber the registers; store them less often
-  constexpr int kPrefetchBytes = 4096;
   const auto inverse = splat<L>(inverse_scale);
 
   Doubles columns[kColumns / kDoubleLanes] = {};
@@ -48,8 +38,8 @@ double measure_tile(const void* grad, int64_t begin, int64_t end, double inverse
     Doubles held[kParts];
     for (int part = 0; part < kParts; ++part) held[part] = sums[part];
     for (int row = 0; row < rows; ++row) {
-      const auto bits = L::load(grad, i + row * kColumns, Dtype::bytes, count);
-      const auto u = unscaled<L>(bits, Dtype::value, inverse);
+      const auto u =
+          unscaled(L::load_values(grad, i + row * kColumns, Dtype::value, count), inverse);
       for (int part = 0; part < kParts; ++part) {
         held[part] = combine_lanes(norm, held[part], term_lanes(norm, to_doubles(u, part)));
       }
@@ -59,12 +49,8 @@ double measure_tile(const void* grad, int64_t begin, int64_t end, double inverse
   int64_t next = begin;
   for (; next + kRowsAtOnce * kColumns <= end; next += kRowsAtOnce * kColumns) {
     for (int i = 0; i < kColumns; i += L::kLanes) {
-      // The hardware prefetcher does not follow this zigzag.
-      const uintptr_t ahead = reinterpret_cast<uintptr_t>(grad) +
-                              (next + i * kRowsAtOnce) * Dtype::bytes + kPrefetchBytes;
-      for (int byte = 0; byte < kRowsAtOnce * L::kLanes * Dtype::bytes; byte += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
-      }
+      prefetch(grad, (next + i * kRowsAtOnce) * Dtype::bytes + kReadAheadBytes,
+               kRowsAtOnce * L::kLanes * Dtype::bytes);
       add(next + i, L::kLanes, kRowsAtOnce);
     }
   }
@@ -105,76 +91,6 @@ void scale(const Entry& e, int64_t begin, int64_t end, double factor) {
               [&](auto dtype) { scale_range<decltype(dtype)>(e.grad, begin, end, factor); });
 }
 
-// The entry comes by value, so that the compiler knows that no store changes it.
-template <class L, class F>
-void adam_range(const Entry e, F format, int64_t begin, int64_t end, const Decision& decision) {
-  using Bits = typename L::Bits;
-  using Real = typename L::Real;
-  const Stepper<L> stepper(decision);
-  const int weight = size_of(format.weight), moment = size_of(format.moments);
-  const int grad = size_of(format.grad), master = master_bytes(format.master);
-  void *m = e.moment(0, moment), *v = e.moment(1, moment), *v_max = e.moment(2, moment);
-  Bits lane{};
-  for (int i = 0; i < L::kLanes; ++i) lane[i] = e.origin + i;
-
-  const auto advance = [&](int64_t i, int count) TS_INLINE_LAMBDA {
-    Stored<Bits> s{L::load(e.weight, i, weight, count),
-                   master ? L::load(e.master, i, master, count) : Bits{},
-                   L::load(m, i, moment, count), L::load(v, i, moment, count),
-                   format.amsgrad ? L::load(v_max, i, moment, count) : Bits{}};
-    const auto g = stepper.gradient(L::load(e.grad, i, grad, count), format.grad);
-    const auto pending = stepper.advance(s, g, format, lane + static_cast<uint32_t>(i));
-    L::store(m, i, moment, count, s.m);
-    L::store(v, i, moment, count, s.v);
-    if (format.amsgrad) L::store(v_max, i, moment, count, s.v_max);
-    return pending;
-  };
-  const auto finish = [&](int64_t i, int count, Real old, Real update) TS_INLINE_LAMBDA {
-    Stored<Bits> s{};
-    stepper.finish(s, old, update, format, lane + static_cast<uint32_t>(i));
-    L::store(e.weight, i, weight, count, s.weight);
-    if (master) L::store(e.master, i, master, count, s.master);
-  };
-
-  // One vector's chain of dependent instructions is longer than a core can look ahead. So each turn
-  // of the loop does the three stages for three different vectors.
-  constexpr int kLanes = L::kLanes;
-  int64_t i = begin;
-  if (end - begin >= 2 * kLanes) {
-    Pending<Real> pending = advance(i, kLanes);
-    Real old = pending.weight, update = stepper.update(pending);
-    pending = advance(i + kLanes, kLanes);
-    for (; i + 3 * kLanes <= end; i += kLanes) {
-      const Real next_update = stepper.update(pending), next_old = pending.weight;
-      pending = advance(i + 2 * kLanes, kLanes);
-      finish(i, kLanes, old, update);
-      old = next_old;
-      update = next_update;
-    }
-    finish(i, kLanes, old, update);
-    finish(i + kLanes, kLanes, pending.weight, stepper.update(pending));
-    i += 2 * kLanes;
-  }
-  for (; i < end; i += kLanes) {
-    const int count = static_cast<int>(at_most<int64_t>(end - i, kLanes));
-    const Pending<Real> pending = advance(i, count);
-    finish(i, count, pending.weight, stepper.update(pending));
-  }
-}
-
-void adam_entry(const Entry& e, int64_t begin, int64_t end, const Decision& decision) {
-  if (mixes_float64(e.format)) {
-    for (int64_t i = begin; i < end; ++i) step_element(e, decision, i);
-  } else if (e.format.weight == TS_FLOAT64) {
-    adam_range<Vector<double>>(e, e.format, begin, end, decision);
-  } else {
-    const auto run = [&](auto format) {
-      adam_range<Vector<float>>(e, format, begin, end, decision);
-    };
-    if (!CommonFormats::visit(e.format, run)) run(e.format);
-  }
-}
-
 TS_INLINE float amax_of_lanes(Floats lanes) {
   float amax = 0;
   for (int i = 0; i < kFloatLanes; ++i) amax = at_least(amax, lanes[i]);
@@ -188,7 +104,7 @@ float fp8_cast_range(const Fp8Cast cast, int64_t begin, int64_t end) {
   Floats amax{};
   if (cast.quantizes()) {
     for_each_vector<L>(begin, end, [&](int64_t i, int count) TS_INLINE_LAMBDA {
-      const Floats x = decode<L>(L::load(cast.values, i, Dtype::bytes, count), Dtype::value);
+      const Floats x = L::load_values(cast.values, i, Dtype::value, count);
       amax = raise_amax<L>(amax, x);
       L::store_bytes(cast.codes + i, count, to_fp8<L, F>(x, scale));
     });
@@ -220,6 +136,6 @@ float roll_history(float* history, int64_t length) {
 
 }  // namespace
 
-const Kernels TS_KERNELS = {measure, scale, adam_entry, fp8_cast, roll_history};
+const Kernels TS_KERNELS = {measure, scale, adam, fp8_cast, roll_history};
 
 }  // namespace twinstep

@@ -14,6 +14,8 @@
 #include <immintrin.h>
 #endif
 
+#define TS_INLINE_LAMBDA __attribute__((always_inline))
+
 namespace twinstep {
 namespace {  // each instruction set has its own copy
 
@@ -30,7 +32,10 @@ constexpr int kFloatLanes = TS_VECTOR_BYTES / 4, kDoubleLanes = TS_VECTOR_BYTES 
 
 TS_INLINE Words widen(Shorts x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
 TS_INLINE Shorts narrow(Words x) { return Shorts(_mm512_cvtepi32_epi16(__m512i(x))); }
-TS_INLINE Floats halves_to_floats(Words x) { return _mm512_cvtph_ps(__m256i(narrow(x))); }
+TS_INLINE Floats halves_to_floats(Shorts x) { return _mm512_cvtph_ps(__m256i(x)); }
+TS_INLINE bool all_below(Floats x, float bound) {
+  return _mm512_cmp_ps_mask(x, _mm512_set1_ps(bound), _CMP_LT_OQ) == 0xffff;
+}
 TS_INLINE Words floats_to_halves(Floats x) {
   return widen(Shorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)));
 }
@@ -50,7 +55,10 @@ TS_INLINE Shorts narrow(Words x) {
   return Shorts(
       _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
 }
-TS_INLINE Floats halves_to_floats(Words x) { return _mm256_cvtph_ps(__m128i(narrow(x))); }
+TS_INLINE Floats halves_to_floats(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
+TS_INLINE bool all_below(Floats x, float bound) {
+  return _mm256_movemask_ps(Floats(x < bound)) == 0xff;
+}
 TS_INLINE Words floats_to_halves(Floats x) {
   return widen(Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)));
 }
@@ -66,7 +74,13 @@ TS_INLINE Doubles to_doubles(Floats x, int half) {
 
 TS_INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
 TS_INLINE Shorts narrow(Words x) { return __builtin_convertvector(x, Shorts); }
-TS_INLINE Floats halves_to_floats(Words x) { return software_from_half<Floats, Words>(x); }
+TS_INLINE Floats halves_to_floats(Shorts x) { return software_from_half<Floats, Words>(widen(x)); }
+TS_INLINE bool all_below(Floats x, float bound) {
+  const Longs below = Longs(x < bound);
+  uint64_t all = ~uint64_t{0};
+  for (int i = 0; i < kDoubleLanes; ++i) all &= below[i];
+  return all == ~uint64_t{0};
+}
 TS_INLINE Words floats_to_halves(Floats x) { return software_to_half<Floats, Words>(x); }
 TS_INLINE Floats square_root(Floats x) {
   for (int i = 0; i < kFloatLanes; ++i) x[i] = sqrtf(x[i]);
@@ -123,7 +137,7 @@ struct Vector {
   static TS_INLINE Real at_most(Real x, Real high) { return capped(x, high); }
   static TS_INLINE Real at_least(Real x, Real low) { return floored(x, low); }
   static TS_INLINE Real root(Real x) { return square_root(x); }
-  static TS_INLINE Floats from_half(Words x) { return halves_to_floats(x); }
+  static TS_INLINE Floats from_half(Words x) { return halves_to_floats(narrow(x)); }
   static TS_INLINE Words to_half(Floats x) { return floats_to_halves(x); }
 
   // `count` elements of `bytes` each, from element `i` on. The other lanes are 0.
@@ -133,6 +147,14 @@ struct Vector {
       if (bytes == 2) return widen(load_some<Shorts>(from, count * 2));
     }
     return load_some<Bits>(from, count * sizeof(T));
+  }
+
+  static TS_INLINE Real load_values(const void* array, int64_t i, int dtype, int count) {
+    if constexpr (sizeof(T) == 4) {
+      const char* from = static_cast<const char*>(array) + i * 2;
+      if (dtype == TS_FLOAT16) return halves_to_floats(load_some<Shorts>(from, count * 2));
+    }
+    return decode<Vector>(load(array, i, size_of(dtype), count), dtype);
   }
 
   static TS_INLINE void store(void* array, int64_t i, int bytes, int count, Bits bits) {
@@ -164,6 +186,14 @@ struct Vector {
     return lanes;
   }
 };
+
+// body(i, count) for each vector of the range. `count` is a constant for all but the last.
+template <class L, class Body>
+TS_INLINE void for_each_vector(int64_t begin, int64_t end, Body body) {
+  int64_t i = begin;
+  for (; i + L::kLanes <= end; i += L::kLanes) body(i, L::kLanes);
+  if (i < end) body(i, static_cast<int>(end - i));
+}
 
 }  // namespace
 }  // namespace twinstep

@@ -31,7 +31,7 @@ __device__ __forceinline__ int adam_packets(const Entry& e, F format, Tile tile,
     for (int k = 0; k < N; ++k) {
       Stored<typename L::Bits> s{in.weight.get(k, weight.bytes), in.master.get(k, master.bytes),
                                  in.m.get(k, moment), in.v.get(k, moment), in.v_max.get(k, moment)};
-      stepper.step(s, stepper.gradient(g.get(k, grad.bytes), format.grad), format,
+      stepper.step(s, stepper.gradient(decode<L>(g.get(k, grad.bytes), format.grad)), format,
                    first_index + i + k);
       out.weight.set(k, weight.bytes, s.weight);
       out.master.set(k, master.bytes, s.master);

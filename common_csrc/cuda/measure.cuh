@@ -40,7 +40,7 @@ __device__ __forceinline__ double measure_tile(Stream grads, int count, double i
   for_each_packet<Dtype>(grads, count, [&](int, const GradPacket<Dtype>& packet, int) {
 #pragma unroll
     for (int k = 0; k < N; ++k) {
-      const double u = unscaled<L>(packet.get(k, Dtype::bytes), Dtype::value, inverse);
+      const double u = unscaled(decode<L>(packet.get(k, Dtype::bytes), Dtype::value), inverse);
       columns[k] = norm.combine(columns[k], norm.term(u));
     }
   });

@@ -52,10 +52,9 @@ struct Moments {
   T m, v, v_max;
 };
 
-// The formula is these three functions in turn. They are apart so that a CPU can overlap the long
-// square root and division of one vector with the other work of its neighbours.
+// The formula is these three functions in turn.
 //
-// Finite values stay finite: the gradient, v and the weight saturate, and x/0 updates by 0.
+// Guards keep finite values finite: the gradient, v and the weight saturate, and x/0 updates by 0.
 
 // `g` is unscaled and clipped. If it is not finite, the moments become NaN, so that a step without
 // an overflow check cannot hide it.
@@ -65,18 +64,20 @@ TS_INLINE Moments<T> next_moments(Moments<T> old, T g, T weight, bool has_l2,
                                   const AdamTerms<T>& t) {
   const T largest = splat<L>(kLargestGradient<L>), nan_unless_finite = g - g;
   if (has_l2) g = g + t.l2 * weight;
-  g = L::at_least(L::at_most(g, largest), -largest) + nan_unless_finite;
-
-  const T old_v = L::at_most(old.v, largest * largest);
+  if constexpr (kGuarded<L>) {
+    g = L::at_least(L::at_most(g, largest), -largest) + nan_unless_finite;
+    old.v = L::at_most(old.v, largest * largest);
+  }
   const T m = (old.m - t.rate1 * old.m) + t.rate1 * g;
-  const T v = (old_v - t.rate2 * old_v) + t.rate2 * (g * g);
+  const T v = (old.v - t.rate2 * old.v) + t.rate2 * (g * g);
   return {m, v, L::at_least(v, old.v_max)};
 }
 
 template <class L, class T = typename L::Real>
 TS_INLINE T adam_update(T m, T v, const AdamTerms<T>& t) {
   const T denominator = L::root(v) * t.unbias2 + t.eps;
-  return denominator == T{} ? T{} : t.step_size * m / denominator;
+  const T update = t.step_size * m / denominator;
+  return !kGuarded<L> ? update : denominator == T{} ? T{} : update;
 }
 
 // Decay and update leave the weight in one rounding, or a small decay would round away.
@@ -84,6 +85,7 @@ TS_INLINE T adam_update(T m, T v, const AdamTerms<T>& t) {
 template <class L, class T = typename L::Real>
 TS_INLINE T next_weight(T weight, T update, T largest, const AdamTerms<T>& t) {
   const T next = weight - (t.decay * weight + update);
+  if (!kGuarded<L>) return next;
   return weight - weight == T{} ? L::at_least(L::at_most(next, largest), -largest) : weight;
 }
 

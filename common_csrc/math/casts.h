@@ -95,6 +95,7 @@ struct Scalar<double> : ScalarBounds {
 template <class L>
 TS_INLINE typename L::Bits to_bfloat16(typename L::Real value, typename L::Bits carry) {
   const auto rounded = (bit_cast<typename L::Bits>(value) + carry) >> 16;
+  if (!kGuarded<L>) return rounded;
   return value == value ? rounded : splat_bits<L>(0x7fc0u);
 }
 
@@ -131,6 +132,7 @@ template <class L>
 TS_INLINE typename L::Real join_remainder(typename L::Bits high, typename L::Bits remainder) {
   const auto alone = high << 16;
   const auto joined = alone + (remainder ^ 0x8000u) - 0x8000u;
+  if (!kGuarded<L>) return bit_cast<typename L::Real>(joined);
   const auto unwrapped = (joined ^ alone) < 0x80000000u ? joined : alone;
   return bit_cast<typename L::Real>((high & 0x7fffu) < 0x7f80u ? unwrapped : alone);
 }

@@ -17,9 +17,9 @@ struct Format {
 };
 
 // A Format that the compiler knows.
-template <int Weight, int Master, int Moments>
+template <int Weight, int Master, int Moments, int Grad = Weight>
 struct KnownFormat {
-  static constexpr int weight = Weight, grad = Weight, moments = Moments, master = Master;
+  static constexpr int weight = Weight, grad = Grad, moments = Moments, master = Master;
   static constexpr bool amsgrad = false;
 
   static TS_INLINE bool matches(Format f) {
@@ -76,9 +76,9 @@ struct Decision {
   int64_t active;  // 0 if the second pass leaves the tensor alone
 };
 
-template <class L>
-TS_INLINE typename L::Real unscaled(typename L::Bits grad, int dtype, typename L::Real inverse) {
-  return decode<L>(grad, dtype) * inverse;
+template <class Real>
+TS_INLINE Real unscaled(Real grad, Real inverse_scale) {
+  return grad * inverse_scale;
 }
 
 template <class L>
@@ -91,11 +91,15 @@ struct Stored {
   Bits weight, master, m, v, v_max;
 };
 
-// Between the moments' update and the weight's.
-template <class Real>
-struct Pending {
-  Real weight, m, v;
-};
+TS_INLINE bool has_l2(const Decision& d) { return bit_cast<uint64_t>(d.terms.l2) << 1 != 0; }
+
+// No guard acts on an element whose risk (see Stepper::step) is below this. Why that is enough:
+// - A gradient or an old v that would saturate leaves v above 2^72, since 1 - beta2 >= 2^-53.
+// - A NaN anywhere, a zero denominator or an infinite weight leaves the next weight not finite.
+// - A remainder that is not its weight's own makes the joined weight NaN or huge.
+TS_INLINE constexpr float harmless_risk(int weight_dtype) {
+  return weight_dtype == TS_FLOAT16 ? 0x1p31f : 0x1p63f;
+}
 
 // A Decision, rounded for lanes of type L.
 template <class L>
@@ -113,59 +117,26 @@ struct Stepper {
         inverse_scale(splat<L>(d.inverse_scale)),
         factor(splat<L>(d.factor)),
         key(d.random_key),
-        has_l2(bit_cast<uint64_t>(d.terms.l2) << 1 != 0) {}
+        has_l2(twinstep::has_l2(d)) {}
 
-  TS_INLINE Real gradient(Bits grad, int dtype) const {
-    return unscaled<L>(grad, dtype, inverse_scale) * factor;
-  }
+  TS_INLINE Real gradient(Real scaled) const { return unscaled(scaled, inverse_scale) * factor; }
 
-  // A step is advance, update and finish. `index` is the low 32 bits of the element's index.
+  // `index` is the low 32 bits of the element's index. Returns the risk: the new v plus the square
+  // of the new weight, and with a remainder that of the old weight too.
   template <class F>
-  TS_INLINE void step(Stored<Bits>& s, Real g, F format, Bits index) const {
-    const Pending<Real> pending = advance(s, g, format, index);
-    finish(s, pending.weight, update(pending), format, index);
-  }
-
-  // Reads all of `s`, and writes its moments.
-  template <class F>
-  TS_INLINE Pending<Real> advance(Stored<Bits>& s, Real g, F format,
-                                  [[maybe_unused]] Bits index) const {
+  TS_INLINE Real step(Stored<Bits>& s, Real g, F format, Bits index) const {
     const Real weight = read_weight(s, format);
     const Moments<Real> old{decode<L>(s.m, format.moments), decode<L>(s.v, format.moments),
                             decode<L>(s.v_max, format.moments)};
-    const Moments<Real> next = next_moments<L>(old, g, weight, has_l2, terms);
-    s.m = bit_cast<Bits>(next.m);
-    s.v = bit_cast<Bits>(next.v);
-    s.v_max = bit_cast<Bits>(next.v_max);
-    if constexpr (!kIsDouble<L>) {
-      if (format.moments == TS_BFLOAT16) {
-        const Bits random = random_bits(index, static_cast<uint32_t>(key));
-        s.m = to_bfloat16<L>(next.m, random & 0xffffu);
-        // v_max shares v's bits, so that rounding keeps v <= v_max.
-        s.v = to_bfloat16<L>(next.v, random >> 16);
-        s.v_max = to_bfloat16<L>(next.v_max, random >> 16);
-      }
-    }
-    return {weight, next.m, format.amsgrad ? next.v_max : next.v};
-  }
-
-  TS_INLINE Real update(const Pending<Real>& p) const { return adam_update<L>(p.m, p.v, terms); }
-
-  // Writes the weight and the master of `s`.
-  template <class F>
-  TS_INLINE void finish(Stored<Bits>& s, Real weight, Real update, F format,
-                        [[maybe_unused]] Bits index) const {
+    const Moments<Real> moments = next_moments<L>(old, g, weight, has_l2, terms);
+    const Real update =
+        adam_update<L>(moments.m, format.amsgrad ? moments.v_max : moments.v, terms);
     const Real next =
         next_weight<L>(weight, update, splat<L>(largest_finite(format.weight)), terms);
-    if constexpr (!kIsDouble<L>) {
-      if (format.master == TS_REMAINDER) return split_remainder<L>(next, s.weight, s.master);
-      if (format.master == TS_STOCHASTIC) {
-        s.weight = to_bfloat16<L>(next, random_bits(index, static_cast<uint32_t>(key >> 32)) >> 16);
-        return;
-      }
-    }
-    s.weight = encode<L>(next, format.weight);
-    s.master = bit_cast<Bits>(next);
+    write_moments(s, moments, format, index);
+    write_weight(s, next, format, index);
+    const Real risk = moments.v + next * next;
+    return format.master == TS_REMAINDER ? risk + weight * weight : risk;
   }
 
  private:
@@ -181,6 +152,37 @@ struct Stepper {
       }
     }
     return visible;
+  }
+
+  template <class F>
+  TS_INLINE void write_moments(Stored<Bits>& s, Moments<Real> next, [[maybe_unused]] F format,
+                               [[maybe_unused]] Bits index) const {
+    s.m = bit_cast<Bits>(next.m);
+    s.v = bit_cast<Bits>(next.v);
+    s.v_max = bit_cast<Bits>(next.v_max);
+    if constexpr (!kIsDouble<L>) {
+      if (format.moments == TS_BFLOAT16) {
+        const Bits random = random_bits(index, static_cast<uint32_t>(key));
+        s.m = to_bfloat16<L>(next.m, random & 0xffffu);
+        // v_max shares v's bits, so that rounding keeps v <= v_max.
+        s.v = to_bfloat16<L>(next.v, random >> 16);
+        s.v_max = to_bfloat16<L>(next.v_max, random >> 16);
+      }
+    }
+  }
+
+  template <class F>
+  TS_INLINE void write_weight(Stored<Bits>& s, Real next, F format,
+                              [[maybe_unused]] Bits index) const {
+    if constexpr (!kIsDouble<L>) {
+      if (format.master == TS_REMAINDER) return split_remainder<L>(next, s.weight, s.master);
+      if (format.master == TS_STOCHASTIC) {
+        s.weight = to_bfloat16<L>(next, random_bits(index, static_cast<uint32_t>(key >> 32)) >> 16);
+        return;
+      }
+    }
+    s.weight = encode<L>(next, format.weight);
+    s.master = bit_cast<Bits>(next);
   }
 };
 

@@ -57,4 +57,15 @@ TS_INLINE typename L::Bits splat_bits(uint32_t x) {
 template <class L>
 constexpr bool kIsDouble = sizeof(typename L::Element) == 8;
 
+// Lanes for which the formulas leave out their guards against NaN, infinity and overflow. A CPU
+// tries these first; `harmless_risk` tells when that gave the same bits.
+template <class L>
+struct Unguarded : L {};
+
+template <class L>
+constexpr bool kGuarded = true;
+
+template <class L>
+constexpr bool kGuarded<Unguarded<L>> = false;
+
 }  // namespace twinstep

@@ -1,5 +1,6 @@
 """Peak memory, on the host or on a GPU."""
 
+import ctypes
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +21,8 @@ def watch_memory(d: Driver) -> Callable[[], float | None]:
             int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024e-6
         )
 
+    # Or memory that glibc has kept from an earlier contender would come for free.
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     try:
         Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
     except OSError:

@@ -1,0 +1,198 @@
+// The Adam pass over a range of one tensor.
+//
+// A core runs out of instructions here before it runs out of memory bandwidth, and the formula's
+// guards are a quarter of them. So a block is first stepped without guards, in registers, and
+// stored only if none of them would have acted. Otherwise it is stepped again with them.
+#pragma once
+
+#include "../step_element.h"
+#include "prefetch.h"
+#include "vector.h"
+
+namespace twinstep {
+namespace {
+
+// A tensor's arrays, with the size of their elements.
+struct Array {
+  void* data;
+  int bytes;  // 0 if there is no such array
+};
+
+struct Arrays {
+  Array grad, weight, master, m, v, v_max;
+
+  template <class F>
+  TS_INLINE Arrays(const Entry& e, F format)
+      : grad{e.grad, size_of(format.grad)},
+        weight{e.weight, size_of(format.weight)},
+        master{e.master, master_bytes(format.master)},
+        m{e.moment(0, size_of(format.moments)), size_of(format.moments)},
+        v{e.moment(1, m.bytes), m.bytes},
+        v_max{e.moment(2, m.bytes), format.amsgrad ? m.bytes : 0} {}
+
+  template <class Load>
+  TS_INLINE auto load(Load load) const {
+    using Bits = decltype(load(m));
+    return Stored<Bits>{load(weight), master.bytes ? load(master) : Bits{}, load(m), load(v),
+                        v_max.bytes ? load(v_max) : Bits{}};
+  }
+
+  // store(array, the member of Stored that it holds)
+  template <class Bits, class Store>
+  TS_INLINE void store(Store store) const {
+    store(weight, &Stored<Bits>::weight);
+    if (master.bytes) store(master, &Stored<Bits>::master);
+    store(m, &Stored<Bits>::m);
+    store(v, &Stored<Bits>::v);
+    if (v_max.bytes) store(v_max, &Stored<Bits>::v_max);
+  }
+};
+
+// 0, step, 2 * step and so on.
+template <class L>
+TS_INLINE typename L::Bits lane_numbers(int step) {
+  typename L::Bits numbers{};
+  for (int i = 0; i < L::kLanes; ++i) numbers[i] = i * step;
+  return numbers;
+}
+
+template <class L>
+__attribute__((noinline)) void step_with_guards(const Entry& e, const Decision& decision,
+                                                int64_t begin, int64_t end) {
+  const Stepper<L> stepper(decision);
+  const Format format = e.format;
+  const Arrays arrays(e, format);
+  for_each_vector<L>(begin, end, [&](int64_t i, int count) TS_INLINE_LAMBDA {
+    auto s =
+        arrays.load([&](Array a) TS_INLINE_LAMBDA { return L::load(a.data, i, a.bytes, count); });
+    const auto index = lane_numbers<L>(1) + static_cast<uint32_t>(e.origin + i);
+    const auto g = stepper.gradient(L::load_values(e.grad, i, format.grad, count));
+    stepper.step(s, g, format, index);
+    arrays.store<typename L::Bits>([&](Array a, auto member) TS_INLINE_LAMBDA {
+      L::store(a.data, i, a.bytes, count, s.*member);
+    });
+  });
+}
+
+// Enough vectors for their square roots and divisions to overlap, and few enough for the registers.
+constexpr int kBlockVectors = 4, kBlock = kBlockVectors * kFloatLanes;
+
+// Which elements of a block each of its vectors holds.
+template <bool Interleaved>
+struct Block {
+  using L = Vector<float>;
+  int64_t first;
+
+  TS_INLINE Words index(int k) const { return lane_numbers<L>(1) + uint32_t(at(k)); }
+  TS_INLINE Words load(Array a, int k) const {
+    return L::load(a.data, at(k), a.bytes, kFloatLanes);
+  }
+  TS_INLINE Floats load_values(Array a, int dtype, int k) const {
+    return L::load_values(a.data, at(k), dtype, kFloatLanes);
+  }
+  TS_INLINE void store_two(Array a, int k, Words one, Words other) const {
+    L::store(a.data, at(k), a.bytes, kFloatLanes, one);
+    L::store(a.data, at(k + 1), a.bytes, kFloatLanes, other);
+  }
+
+ private:
+  TS_INLINE int64_t at(int k) const { return first + k * kFloatLanes; }
+};
+
+// If all arrays are of 16 bits, two vectors hold the even and the odd elements of one full load.
+// That takes a shift or a mask where widening and narrowing take three instructions.
+template <>
+struct Block<true> {
+  using L = Vector<float>;
+  int64_t first;
+
+  TS_INLINE Words index(int k) const { return lane_numbers<L>(2) + uint32_t(at(k) + k % 2); }
+  TS_INLINE Words load(Array a, int k) const {
+    const Words both = L::load(static_cast<uint16_t*>(a.data) + at(k), 0, 4, kFloatLanes);
+    return k % 2 ? both >> 16 : both & 0xffffu;
+  }
+  TS_INLINE Floats load_values(Array a, int dtype, int k) const {
+    return decode<L>(load(a, k), dtype);
+  }
+  TS_INLINE void store_two(Array a, int k, Words even, Words odd) const {
+    L::store(static_cast<uint16_t*>(a.data) + at(k), 0, 4, kFloatLanes, even | odd << 16);
+  }
+
+ private:
+  TS_INLINE int64_t at(int k) const { return first + k / 2 * 2 * kFloatLanes; }
+};
+
+template <class F>
+constexpr bool kInterleaved = false;
+
+template <int Master>
+constexpr bool kInterleaved<KnownFormat<TS_BFLOAT16, Master, TS_BFLOAT16>> =
+    Master != TS_FULL_MASTER && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
+
+TS_INLINE void prefetch_block(Array a, int64_t first) {
+  prefetch(a.data, first * a.bytes + kWriteAheadBytes, kBlock * a.bytes);
+}
+
+// Steps whole blocks from `begin` on. Returns where it stopped: at one that needs the guards, or
+// less than a block from `end`.
+template <class F, bool HasL2>
+__attribute__((noinline)) int64_t step_without_guards(const Entry& e, F format,
+                                                      const Decision& decision, int64_t begin,
+                                                      int64_t end) {
+  Stepper<Unguarded<Vector<float>>> stepper(decision);
+  stepper.has_l2 = HasL2;  // a branch would keep the compiler from interleaving the vectors
+  const Arrays arrays(e, format);
+  const uint32_t origin = e.origin;
+  for (; begin + kBlock <= end; begin += kBlock) {
+    const Block<kInterleaved<F>> block{begin};
+    prefetch_block(arrays.grad, begin);
+    arrays.store<Words>([&](Array a, auto) TS_INLINE_LAMBDA { prefetch_block(a, begin); });
+
+    Stored<Words> s[kBlockVectors];
+    Floats risk{};
+#pragma GCC unroll 4
+    for (int k = 0; k < kBlockVectors; ++k) {
+      s[k] = arrays.load([&](Array a) TS_INLINE_LAMBDA { return block.load(a, k); });
+      const Floats g = stepper.gradient(block.load_values(arrays.grad, format.grad, k));
+      risk += stepper.step(s[k], g, format, block.index(k) + origin);
+    }
+    if (!all_below(risk, harmless_risk(format.weight))) break;
+#pragma GCC unroll 2
+    for (int k = 0; k < kBlockVectors; k += 2) {
+      arrays.store<Words>([&](Array a, auto member) TS_INLINE_LAMBDA {
+        block.store_two(a, k, s[k].*member, s[k + 1].*member);
+      });
+    }
+  }
+  return begin;
+}
+
+template <class F>
+void step_floats(const Entry& e, F format, const Decision& decision, int64_t begin, int64_t end) {
+  const auto quickly =
+      has_l2(decision) ? step_without_guards<F, true> : step_without_guards<F, false>;
+  while ((begin = quickly(e, format, decision, begin, end)) < end) {
+    // Some blocks at once, since what needs guards, such as a mask of -inf, comes in stretches.
+    const int64_t stop = at_most(begin + 8 * kBlock, end);
+    step_with_guards<Vector<float>>(e, decision, begin, stop);
+    if ((begin = stop) == end) return;
+  }
+}
+
+// As with `main_grad`, or after a reduction over ranks.
+using WideGradients = FormatSet<KnownFormat<TS_BFLOAT16, TS_FULL_MASTER, TS_FLOAT32, TS_FLOAT32>,
+                                KnownFormat<TS_FLOAT16, TS_FULL_MASTER, TS_FLOAT32, TS_FLOAT32>>;
+
+void adam(const Entry& e, int64_t begin, int64_t end, const Decision& decision) {
+  if (mixes_float64(e.format)) {
+    for (int64_t i = begin; i < end; ++i) step_element(e, decision, i);
+  } else if (e.format.weight == TS_FLOAT64) {
+    step_with_guards<Vector<double>>(e, decision, begin, end);
+  } else {
+    const auto run = [&](auto format) { step_floats(e, format, decision, begin, end); };
+    if (!CommonFormats::visit(e.format, run) && !WideGradients::visit(e.format, run)) run(e.format);
+  }
+}
+
+}  // namespace
+}  // namespace twinstep
