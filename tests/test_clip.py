@@ -177,6 +177,19 @@ def test_need_clip_and_main_grad(d):
     assert optimizer.step_skipped.item()
 
 
+def test_a_parameter_listed_twice_counts_once_though_its_gradient_is_expanded(cpu):
+    param, clip = cpu.parameter([0, 0, 0, 0]), cpu.ts.ClipGradByGlobalNorm(1.0)
+    grad = cpu.lib.as_strided(cpu.tensor([3]), [4], [0])
+    if cpu.name == "torch":
+        cpu.set_grad(param, grad)
+        clip([param, param])
+        clipped = param.grad
+    else:
+        (_, clipped), _ = clip([(param, grad)] * 2)
+    assert clip.grad_norm.item() == 6
+    assert values(cpu, clipped) == [0.5] * 4
+
+
 def test_groups_share_a_norm_only_if_they_share_the_clip(d):
     params = with_grads(d, [3], [4], [8], [9])
     shared, own = d.ts.ClipGradByGlobalNorm(1.0), d.ts.ClipGradByGlobalNorm(2.0)

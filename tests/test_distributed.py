@@ -12,6 +12,7 @@ from helpers import ROOT, assert_same_bits, get_driver, normal, run_python
 from ranks import sharded
 from ranks.launch import cases_of, free_ports, launch
 from runs import Run
+from twinstep.core.ranks import Alone
 from twinstep.tools.drivers import FRAMEWORKS
 
 JOBS = [
@@ -100,6 +101,24 @@ def test_a_sharded_step_can_be_captured(cpu):
         replay()
         replay()
     assert_same_bits(*map(cpu.numpy, params))
+
+
+def test_gradients_from_two_streams_are_refused(cpu, monkeypatch):
+    params = [cpu.parameter([1]) for _ in range(2)]
+    optimizer = cpu.optimizer(params, "Distributed")
+    streams = iter([7, 8])
+    monkeypatch.setattr(cpu.fw, "stream", lambda device: next(streams))
+    with pytest.raises((RuntimeError, OSError), match="several CUDA streams"):
+        (params[0] + params[1]).sum().backward()
+    assert optimizer.grad_norm is None
+
+
+def test_parameters_on_another_gpu_than_the_collectives_are_refused(cpu, monkeypatch):
+    params = [cpu.parameter([1])]
+    monkeypatch.setattr(cpu.fw, "is_gpu", lambda device: True)
+    monkeypatch.setattr(Alone, "device", "another GPU")
+    with pytest.raises(ValueError, match="set_device"):
+        cpu.optimizer(params, "Distributed")
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

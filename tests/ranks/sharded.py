@@ -347,6 +347,7 @@ def case_refusals(w):
     d = w.d
     for settings, words in [
         ({"overlap_param_sync": True}, "model="),
+        ({"overlap_param_sync": True, "model": d.lib.nn.ReLU(), "capturable": True}, "capturable"),
         ({"grad_sync_dtype": "int8"}, "grad_sync_dtype"),
         ({"bucket_cap_mb": 0}, "bucket_cap_mb"),
         ({"process_group": "world"}, "process group"),

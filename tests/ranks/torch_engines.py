@@ -1,5 +1,6 @@
 """The plain classes under torch's engines. These need four ranks."""
 
+import numpy as np
 import pytest
 
 from helpers import INF, assert_same_bits
@@ -144,3 +145,12 @@ def case_distributed_checkpoint_reshards(w):
     assert states[1][0]["step"] == STEPS
     train(d, *runs[1], d.ts.GradScaler(), [w.rank], False, steps=[9])
     assert runs[1][1].state[next(runs[1][0].parameters())]["step"] == STEPS + 1
+
+
+def case_votes_are_counted_on_the_host_beside_a_gpu_only_group(w):
+    w.dist.new_group([0, 1])  # the ranks are now in different numbers of groups
+    for group in (w.group, w.new_groups([[0, 2], [1, 3]])):
+        ranks = type(w.d.fw.ranks(group))(w.d.fw, group)
+        ranks._backend, ranks.all_reduce = "cuda:nccl", None
+        votes = ranks.count_votes(np.array([1, w.rank], np.int32))
+        assert votes.tolist() == [ranks.size, sum(ranks.members)]

@@ -183,7 +183,7 @@ def _has_fp8_matmul(make_quantizer: Any, device: Device, left: str, right: str) 
     try:
         got = fw.to_numpy(backend.fp8_matmul(*operands))
         _has_kernel[key] = np.array_equal(got[1:], expected) and not np.isfinite(got[0]).any()
-    except (AttributeError, OSError, RuntimeError, TypeError, ValueError):
+    except (AttributeError, OSError, RuntimeError, SystemError, TypeError, ValueError):
         _has_kernel[key] = False
     return _has_kernel[key]
 

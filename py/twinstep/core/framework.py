@@ -64,6 +64,10 @@ class Framework(ABC):
         return self.ranks(None).device if self.has_ranks() else self.host
 
     @abstractmethod
+    def stream(self, device: Device) -> int:
+        """The handle of a GPU's current stream, and 0 for the host."""
+
+    @abstractmethod
     def is_capturing(self) -> bool:
         """Whether work for the current stream is being recorded into a CUDA graph."""
 

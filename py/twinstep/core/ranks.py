@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 if TYPE_CHECKING:
     from twinstep.core.framework import Framework
 
@@ -42,10 +44,12 @@ class Ranks(ABC):
     @abstractmethod
     def gather_objects(self, value: Any) -> list[Any]: ...
 
-    def on_host(self) -> "Ranks":
-        """The same ranks with collectives that need no GPU, where the framework can make them.
-        Collective the first time."""
-        return self
+    def count_votes(self, votes: np.ndarray) -> np.ndarray:
+        """Sums integers that are on the host. This waits for a GPU if the collectives run there."""
+        if self.fw.is_gpu(self.device):
+            self.fw.refuse_capture("agreeing on late gradients (set overlap_grad_sync=False)")
+        self.all_reduce(total := self.fw.convert(self.fw.from_numpy(votes), None, self.device))
+        return self.fw.to_numpy(total)
 
     def part(self, flat: Tensor, rank: int) -> Tensor:
         size = self.fw.numel(flat) // self.size

@@ -54,15 +54,8 @@ class Reducer:
         if not may_be_late:
             return
         late = [any(are_present(gradients_of([m.param for m in b.members]))) for b in self.buckets]
-        ranks = self.everyone.on_host()
-        if ranks.size > 1 and late:
-            if self.fw.is_gpu(ranks.device):
-                self.fw.refuse_capture("agreeing on late gradients (set overlap_grad_sync=False)")
-            votes = self.fw.convert(
-                self.fw.from_numpy(np.array(late, np.int32)), None, ranks.device
-            )
-            ranks.all_reduce(votes)
-            late = self.fw.to_numpy(votes).tolist()
+        if self.everyone.size > 1 and late:
+            late = self.everyone.count_votes(np.array(late, np.int32)).tolist()
         for bucket, is_late in zip(self.buckets, late, strict=True):
             if is_late:
                 device, dtype = self.fw.device(bucket.grads), self.fw.dtype(bucket.grads)

@@ -40,9 +40,14 @@ class Sharding:
     def among(cls, arguments: Mapping[str, Any]) -> "Sharding":
         return cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
 
-    def checked(self, fw: Framework, model: Any) -> "Sharding":
+    def checked(self, fw: Framework, model: Any, capturable: bool) -> "Sharding":
         if self.overlap_param_sync and model is None:
             raise ValueError("overlap_param_sync=True needs model=, to wait before each layer runs")
+        if self.overlap_param_sync and capturable:
+            raise ValueError(
+                "overlap_param_sync=True cannot be combined with capturable=True: a replayed graph "
+                "runs no hooks, so it would not wait for the parameters"
+            )
         flags = ("overlap_grad_sync", "overlap_param_sync", "average_grad_sync")
         changes: dict[str, Any] = {name: checks.flag(name, getattr(self, name)) for name in flags}
         for name, default in (("grad_sync_dtype", "float32"), ("param_sync_dtype", None)):
@@ -115,7 +120,7 @@ class ShardedOptimizer(FusedOptimizer):
 
     def _shard(self, sharding: Sharding, model: Any) -> None:
         fw = self._engine.fw
-        self._sharding = sharding = sharding.checked(fw, model)
+        self._sharding = sharding = sharding.checked(fw, model, self._options.capturable)
         everyone, shards, replicas = sharding.grid(fw)
         self._reducer = Reducer(
             fw, everyone, shards, replicas, sharding.average_grad_sync, self._scale_in_place
@@ -123,7 +128,8 @@ class ShardedOptimizer(FusedOptimizer):
         self._homes: dict[int, tuple[Bucket, Member]] = {}  # by id of the parameter
         self._fragments: dict[int, tuple[int, Tensor, Tensor]] = {}
         self._addresses: list[int] = []
-        self._syncing, self._flush_queued = True, False
+        self._syncing = True
+        self._backward_stream: int | None = None  # None until a gradient arrives
         self._used: set[int] = set()  # buckets' members that a layer has waited for since the step
         self._deferred_scaling: Scaling | None = None
         self._deferred_clip: GlobalNormClip | None = None
@@ -131,14 +137,18 @@ class ShardedOptimizer(FusedOptimizer):
         self._consolidated: dict[int, Record] | None = None
 
         params = list({id(p): p for p in self._request().params}.values())
+        device = fw.device(params[0]) if params else fw.host
+        if fw.is_gpu(everyone.device) and fw.is_gpu(device) and device != everyone.device:
+            raise ValueError(
+                f"the parameters are on {device}, but collectives would run on {everyone.device}; "
+                "make this rank's GPU the current one with set_device"
+            )
         self._add_buckets([p for p in params if self._is_trained(p)])
         with fw.no_grad():
             for param in params:
                 if not self._is_trained(param) and fw.numel(param) and everyone.size > 1:
                     everyone.broadcast(copy := fw.copy(param), 0)()
                     fw.assign(param, copy)
-        if sharding.overlap_grad_sync:
-            everyone.on_host()
         if sharding.overlap_param_sync:
             self._before_use(model, partial(_call, weakref.ref(self), "_wait_for"))
 
@@ -237,11 +247,18 @@ class ShardedOptimizer(FusedOptimizer):
     def _arrive(self, key: int) -> None:
         if not self._syncing or gradient_owners.get(key) is not self:
             return
-        if not self._flush_queued:
+        fw, (bucket, member) = self._engine.fw, self._homes[key]
+        stream = fw.stream(fw.device(bucket.grads))
+        if self._backward_stream is None:
             # So that no bucket is still to come when the user's own collectives start.
-            self._flush_queued = True
             self._after_backward(self._reducer.flush)
-        self._reducer.arrive(*self._homes[key])
+            self._backward_stream = stream
+        elif stream != self._backward_stream:
+            raise RuntimeError(
+                "gradients arrive on several CUDA streams, so a bucket could leave before they are "
+                "written; give DistributedFusedAdam overlap_grad_sync=False"
+            )
+        self._reducer.arrive(bucket, member)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -254,7 +271,10 @@ class ShardedOptimizer(FusedOptimizer):
 
     def grad_sync(self) -> None:
         """Finishes reducing the gradients. Collective; `step` does it too."""
-        params = {id(p): p for p in self._request().params}
+        self._finish_reducing(self._request())
+
+    def _finish_reducing(self, request: Request) -> None:
+        params = {id(p): p for p in request.params}
         may_be_late = self._sharding.overlap_grad_sync or self._reducer.started
         if new := [
             p for key, p in params.items() if key not in self._homes and self._is_trained(p)
@@ -265,7 +285,7 @@ class ShardedOptimizer(FusedOptimizer):
 
     def _forget_gradients(self) -> None:
         self._reducer.reset()
-        self._flush_queued = False
+        self._backward_stream = None
         self._deferred_scaling = self._deferred_clip = None
 
     def _defer_unscale(self, scaling: Scaling) -> None:
@@ -290,7 +310,9 @@ class ShardedOptimizer(FusedOptimizer):
         self._deferred_clip = self._clip_for_limits
         self._deferred_clip.clip_norm = min(limit, earlier)
         with fw.no_grad():
-            return self._engine.measure(*self._reduced(), self._deferred_scaling or Scaling())
+            return self._engine.measure(
+                *self._reduced(self._request()), self._deferred_scaling or Scaling()
+            )
 
     def _new_clip(self) -> GlobalNormClip:
         raise NotImplementedError
@@ -320,7 +342,7 @@ class ShardedOptimizer(FusedOptimizer):
         )
         return request._replace(spread=spread)
 
-    def _reduced(self) -> tuple[Request, Grads]:
+    def _reduced(self, request: Request) -> tuple[Request, Grads]:
         fw = self._engine.fw
         self.param_sync()
         members = [member for _, member in self._homes.values()]
@@ -329,18 +351,18 @@ class ShardedOptimizer(FusedOptimizer):
                 "a parameter has left DistributedFusedAdam's buffer, through model.to(), "
                 "`.data =` or a second optimizer. Move the model before building the optimizer."
             )
-        self.grad_sync()
-        request = self._with_deferred_clip(self._state_request(self._request()))
+        self._finish_reducing(request)
+        request = self._with_deferred_clip(self._state_request(request))
         grads = [self._fragments.get(id(p), (0, p, None))[2] for p in request.params]
         return request, grads
 
-    def _sharded_step(self, has_other_clip: bool, has_stock_scaler: bool) -> None:
+    def _sharded_step(self, request: Request, has_other_clip: bool, has_stock_scaler: bool) -> None:
         fw, shards = self._engine.fw, self._reducer.shards
         if has_other_clip:
             raise TypeError("DistributedFusedAdam's grad_clip must be a ClipGradByGlobalNorm")
         if has_stock_scaler:
             raise TypeError("the stock GradScaler cannot see sharded gradients; use twinstep's")
-        request, grads = self._reduced()
+        request, grads = self._reduced(request)
         for bucket in self._reducer.buckets:
             if bucket.wire is not bucket.weights:  # someone may have written the model
                 fw.assign(*(shards.part(t, shards.rank) for t in (bucket.wire, bucket.weights)))
@@ -352,7 +374,7 @@ class ShardedOptimizer(FusedOptimizer):
         for bucket in reversed(self._reducer.buckets):  # as forward will need them
             bucket.gathering = partial(shards.all_gather(bucket.wire))
         # If a parameter's layer did not run, no hook waits for it, and it may be used anyway.
-        overlap = self._sharding.overlap_param_sync and not fw.is_capturing()
+        overlap = self._sharding.overlap_param_sync
         self._wait_for(
             [m.param for key, (_, m) in self._homes.items() if not (overlap and key in self._used)]
         )

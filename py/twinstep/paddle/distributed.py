@@ -12,7 +12,6 @@ from twinstep.core.plan import Request
 from twinstep.core.sharded import ShardedOptimizer, Sharding, refuse_trainer
 from twinstep.paddle.clip import ClipGradByGlobalNorm, Pairs
 from twinstep.paddle.optimizer import FusedAdamW, Number
-from twinstep.paddle.optimizer_base import parameters_of
 
 
 class DistributedFusedAdam(ShardedOptimizer, FusedAdamW):
@@ -122,8 +121,9 @@ class DistributedFusedAdam(ShardedOptimizer, FusedAdamW):
             )
         found_inf, self._found_inf = self._found_inf, None
         with paddle.no_grad():
+            request = self._request()
             self._sharded_step(
-                self._other_clip(parameters_of(self)) is not None, found_inf is not None
+                request, self._other_clip(request.params) is not None, found_inf is not None
             )
 
     def minimize(

@@ -56,9 +56,11 @@ class Paddle(Framework):
     def run(
         self, op: str, device: Any, tensors: tuple[Any, ...], numbers: tuple[float, ...]
     ) -> None:
+        ops.call(op, tensors, numbers, self.stream(device))
+
+    def stream(self, device: Any) -> int:
         on_gpu = device.is_gpu_place()
-        stream = core._get_current_stream(device.gpu_device_id()).cuda_stream if on_gpu else 0
-        ops.call(op, tensors, numbers, stream)
+        return core._get_current_stream(device.gpu_device_id()).cuda_stream if on_gpu else 0
 
     def no_grad(self) -> AbstractContextManager[Any]:
         return paddle.no_grad()

@@ -117,7 +117,9 @@ class DistributedFusedAdam(ShardedOptimizer, FusedAdam):
         return True
 
     def _update(self, request: Request) -> None:
-        self._sharded_step(self._other_clip(request) is not None, self._stock_scaling() is not None)
+        self._sharded_step(
+            request, self._other_clip(request) is not None, self._stock_scaling() is not None
+        )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Also discards gradients that have been reduced. After a step there is nothing to do."""

@@ -53,6 +53,9 @@ class Torch(Framework):
             raise ValueError(f"twinstep runs on the CPU and on CUDA, but got device {device}")
         return bool(device.type == "cuda")
 
+    def stream(self, device: Any) -> int:
+        return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+
     def is_capturing(self) -> bool:
         return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 

@@ -1,8 +1,10 @@
 """torch.distributed's collectives, and DTensor's shards."""
 
+import functools
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -33,11 +35,11 @@ class TorchRanks(Ranks):
         super().__init__(fw, dist.get_process_group_ranks(group), dist.get_rank(group))
         self._group = group
         self._backend = str(dist.get_backend_config(group))
-        self._host: Ranks | None = self if "cpu" in self._backend else None
 
     @property
     def device(self) -> Any:
-        on_host = "cpu" in self._backend
+        uses_gpu = "nccl" in self._backend and torch.cuda.is_initialized()
+        on_host = "cpu" in self._backend and not uses_gpu
         return self.fw.host if on_host else torch.device("cuda", torch.cuda.current_device())
 
     def _uses_nccl(self, tensor: torch.Tensor) -> bool:
@@ -86,13 +88,21 @@ class TorchRanks(Ranks):
         dist.all_gather_object(values, value, self._group)
         return values
 
-    def on_host(self) -> Ranks:
-        if self._host is None:
-            group = dist.new_group(
-                list(self.members), backend="gloo", use_local_synchronization=True
-            )
-            self._host = of(self.fw, group)
-        return self._host
+    def count_votes(self, votes: np.ndarray) -> np.ndarray:
+        """Always over gloo, so that it does not wait for a GPU."""
+        total = torch.from_numpy(votes)
+        if "cpu" in self._backend:
+            self.all_reduce(total)
+        else:
+            self._gloo.allreduce([total]).wait()
+        return votes
+
+    @functools.cached_property
+    def _gloo(self) -> Any:
+        """Not `new_group`, which needs ranks outside this group to call it, or else all of its own
+        to be in equally many groups."""
+        store = dist.PrefixStore("twinstep", self._group.get_group_store())
+        return dist.ProcessGroupGloo(store, self.rank, self.size)
 
 
 def is_dtensor(tensor: Any) -> bool:
