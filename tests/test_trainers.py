@@ -257,7 +257,22 @@ def test_manual_optimization_clips_only_the_steps_that_ask(runs, bare, tmp_path)
         optimizer.step()
 
     net.automatic_optimization, net.training_step = False, training_step
-    assert_same_run(runs.with_lightning(run), bare())
+    assert_same_bits(runs.with_lightning(run).state(), bare().state())
+
+
+def test_a_modules_own_clip_acts_before_its_next_line(runs, tmp_path):
+    def train(fused):
+        run = runs.Run(tmp_path, fused, overflow=False)
+
+        def clip_then_edit(optimizer, **settings):
+            run.net.clip_gradients(optimizer, runs.LIMIT)
+            run.net.bias.grad += 3
+
+        run.net.configure_gradient_clipping = clip_then_edit
+        return runs.with_lightning(run).state()
+
+    for got, wanted in zip(train(True), train(False), strict=True):
+        np.testing.assert_allclose(got["exp_avg"], wanted["exp_avg"], rtol=1e-4)
 
 
 def test_a_fused_lightning_trainer_can_be_sent_to_spawned_ranks(runs):

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer, plugins, strategies
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from twinstep.torch import GradScaler
+from twinstep.torch import GradScaler, clip_grad_norm_
 from twinstep.trainers import checks, torch_step
 
 # Any other plugin may step or clip in a way of its own.
@@ -21,6 +21,17 @@ def _connect(plugin: Any, model: Any, optimizers: list[Any], schedulers: list[An
     return type(plugin).connect(plugin, model, optimizers, schedulers)
 
 
+def _trainers_clip(
+    plugin: Any, model: Any, optimizer: Any, clip_val: float | None, gradient_clip_algorithm: Any
+) -> None:
+    """It can wait for the step if none of the module's code runs in between."""
+    own = any(is_overridden(n, model) for n in ("configure_gradient_clipping", "clip_gradients"))
+    if own or not model.automatic_optimization or gradient_clip_algorithm == "value":
+        type(plugin)._clip_gradients(plugin, model, optimizer, clip_val, gradient_clip_algorithm)
+    elif clip_val is not None and clip_val > 0:
+        torch_step.clip_in_step(optimizer, clip_val, "gradient_clip_val")
+
+
 def _clip_gradients(
     plugin: Any, optimizer: Any, clip_val: float = 0.0, gradient_clip_algorithm: str = "norm"
 ) -> None:
@@ -29,9 +40,11 @@ def _clip_gradients(
     if isinstance(optimizer, LightningOptimizer):
         optimizer = optimizer.optimizer
     if gradient_clip_algorithm == "norm":
-        torch_step.clip_in_step(optimizer, clip_val, "gradient_clip_val")
+        torch_step.refuse_second_clip(optimizer, "clip_gradients()")
+    torch_step.unscale_once(getattr(plugin, "scaler", None), optimizer)
+    if gradient_clip_algorithm == "norm":
+        clip_grad_norm_(plugin.main_params(optimizer), clip_val)
     else:
-        torch_step.unscale_once(getattr(plugin, "scaler", None), optimizer)
         plugin.clip_grad_by_value(optimizer, clip_val)
 
 
@@ -56,7 +69,7 @@ def _optimizer_step(
             plugin._after_closure(model, optimizer)
             result = scaler.step(optimizer, **kwargs)
             scaler.update()
-    torch_step.measure_only(optimizer)  # a module may clip in some steps only
+    torch_step.measure_only(optimizer)  # the trainer's limit may change
     return result
 
 
@@ -73,6 +86,7 @@ def fuse(trainer: Trainer, scaler: GradScaler | None = None) -> GradScaler | Non
         plugin.scaler = scaler
     # Partials of top-level functions, since ddp_spawn pickles the trainer.
     plugin.connect = partial(_connect, plugin)
+    plugin._clip_gradients = partial(_trainers_clip, plugin)
     plugin.clip_gradients = partial(_clip_gradients, plugin)
     plugin.optimizer_step = partial(_optimizer_step, plugin)
     return scaler
