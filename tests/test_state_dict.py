@@ -81,6 +81,19 @@ def test_loading_is_in_place_shares_nothing_and_forgets_what_the_state_lacks(d):
     assert not any(value.any() for value in d.state(optimizer, params[3]).values())
 
 
+def test_the_live_state_can_be_loaded_back_with_its_moments_swapped(cpu):
+    (param,) = with_grads(cpu, [1, 2])
+    optimizer = cpu.optimizer([param])
+    optimizer.step()
+    before, state = cpu.state(optimizer, param), optimizer.state_dict()
+    record = state["state"][0] if cpu.name == "torch" else state
+    first, second = (key for key in record if "exp_avg" in key or "moment" in key)
+    record[first], record[second] = record[second], record[first]
+    load_state(optimizer, state)
+    swapped = {"exp_avg": before["exp_avg_sq"], "exp_avg_sq": before["exp_avg"]}
+    assert_same_bits(cpu.state(optimizer, param), before | swapped)
+
+
 @pytest.mark.parametrize("model_first", [True, False])
 def test_model_and_optimizer_load_in_either_order(cpu, model_first):
     param, other = (cpu.parameter(array([value], "bfloat16")) for value in (1, 5))

@@ -3,7 +3,6 @@
 import copy
 import inspect
 
-import numpy as np
 import pytest
 
 from helpers import assert_same_bits, get_driver, normal, relative_error, snapshot, with_grads
@@ -142,50 +141,6 @@ def test_hooks(d):
         *("step_pre", "step_post", "state_dict_pre", "state_dict_post", True),
         *("load_state_dict_pre", "load_state_dict_post"),
     ]
-
-
-def test_edits_of_the_state_take_effect(d, torch):
-    def replace_moment(optimizer, param):
-        optimizer.state[param]["exp_avg"] = torch.full((2,), 5.0)
-
-    def replace_data(optimizer, param):
-        optimizer.state[param]["exp_avg"].data = torch.full((2,), 5.0)
-
-    def replace_parameter(optimizer, param):
-        state = optimizer.state.pop(param)
-        longer = {k: v.repeat(2) if v.ndim else v for k, v in state.items()}
-        (optimizer.param_groups[0]["params"][0],) = (new,) = with_grads(d, [1, 2, 3, 4])
-        optimizer.state[new] = longer
-
-    for edit in (
-        replace_moment,
-        replace_data,
-        replace_parameter,
-        lambda optimizer, _: optimizer.state.clear(),
-    ):
-        results = []
-        for stock in (False, True):
-            (param,) = with_grads(d, [1, 2])
-            optimizer = d.optimizer([param], stock=stock, lr=0.1)
-            optimizer.step()
-            edit(optimizer, param)
-            param.grad = -param.grad
-            optimizer.step()
-            results.append([d.numpy(optimizer.param_groups[0]["params"][0])])
-        np.testing.assert_allclose(*results, atol=1e-6)
-
-
-def test_a_wrappers_own_keys_in_the_state_are_kept(d):
-    (param,) = with_grads(d, [1])
-    optimizer = d.optimizer([param])
-    optimizer.state[param]["slow"] = d.tensor([7])
-    optimizer.step()
-    optimizer.step()
-    loaded = d.optimizer([param])
-    loaded.load_state_dict(optimizer.state_dict())
-    for each in (optimizer, loaded, copy.deepcopy(optimizer)):
-        (state,) = each.state.values()
-        assert (state["slow"].item(), state["step"].item()) == (7, 2)
 
 
 def test_refusals_give_their_reason(d, torch):

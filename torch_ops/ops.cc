@@ -205,10 +205,16 @@ void fp8_update(const Tensor& amaxes, TensorList histories, TensorList scales,
 
 // Tells whether one of some tensors has been given other memory, as by `.data = ...`. Python would
 // take longer over that than over the rest of a step.
+//
+// It also makes their storage refuse a resize: offloading code frees one tensor's storage that way,
+// and here that would free every parameter's state.
 class Watch : public torch::CustomClassHolder {
  public:
   explicit Watch(std::vector<Tensor> tensors) {
-    for (Tensor& t : tensors) items_.push_back({t, t.storage(), t.storage_offset()});
+    for (Tensor& t : tensors) {
+      t.storage().unsafeGetStorageImpl()->set_resizable(false);
+      items_.push_back({t, t.storage(), t.storage_offset()});
+    }
   }
 
   bool moved() const {

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from twinstep.core.framework import Framework, Tensor
+from twinstep.core.framework import Device, Framework, Tensor
 
 Order = tuple[int, ...]
 
@@ -32,9 +32,13 @@ def shaped_view(
     return fw.permute(view, [order.index(axis) for axis in range(len(order))])
 
 
+def start_of(fw: Framework, tensor: Tensor) -> tuple[Device, int]:
+    return fw.device(tensor), fw.address(tensor)
+
+
 def identity(fw: Framework, tensor: Tensor) -> tuple[object, ...]:
     """Equal for two tensor objects that are the same elements."""
-    return fw.device(tensor), fw.address(tensor), tuple(tensor.shape), tuple(fw.strides(tensor))
+    return *start_of(fw, tensor), tuple(tensor.shape), tuple(fw.strides(tensor))
 
 
 def is_aligned(fw: Framework, tensor: Tensor) -> bool:

@@ -265,7 +265,10 @@ def _check_gradient(fw: Framework, wanted: Wanted, grad: Tensor) -> None:
     if not fw.is_tensor(grad):
         raise TypeError(f"{name} must be a tensor, got {type(grad).__name__}")
     if not fw.all_dense([grad]):
-        raise TypeError(f"{name} is sparse, or sharded unlike its weight")
+        raise TypeError(
+            f"{name} is sparse, or sharded unlike its weight. Build an embedding with "
+            "sparse=False, or give its weight to a sparse optimizer."
+        )
     fw.check_float(name, grad)
     if tuple(grad.shape) != form.shape:
         raise ValueError(f"{name} must have shape {list(form.shape)}, got {list(grad.shape)}")

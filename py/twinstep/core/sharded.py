@@ -1,6 +1,5 @@
 """DistributedFusedAdam (ZeRO-2), but for each framework's hooks and constructor."""
 
-import dataclasses
 import hashlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,70 +11,15 @@ from twinstep.core import buckets, checks
 from twinstep.core.buckets import Bucket, Member
 from twinstep.core.clip import GlobalNormClip, limit_and_eps
 from twinstep.core.engine import Scaling
-from twinstep.core.framework import Framework, Tensor
+from twinstep.core.framework import Tensor
 from twinstep.core.optimizer import FusedOptimizer
 from twinstep.core.parameters import Grads
 from twinstep.core.plan import Request
 from twinstep.core.ranks import Ranks, Spread, gradient_owners
 from twinstep.core.reducer import Reducer
 from twinstep.core.shard_state import cut, scattered
+from twinstep.core.sharding import Sharding
 from twinstep.core.state import Record, Scattered
-
-
-@dataclasses.dataclass(frozen=True)
-class Sharding:
-    """DistributedFusedAdam's own options."""
-
-    process_group: Any
-    distributed_process_group: Any
-    redundant_process_group: Any
-    bucket_cap_mb: float
-    overlap_grad_sync: bool
-    overlap_param_sync: bool
-    average_grad_sync: bool
-    grad_sync_dtype: Any
-    param_sync_dtype: Any
-
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "Sharding":
-        return cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
-
-    def checked(self, fw: Framework, model: Any, capturable: bool) -> "Sharding":
-        if self.overlap_param_sync and model is None:
-            raise ValueError("overlap_param_sync=True needs model=, to wait before each layer runs")
-        if self.overlap_param_sync and capturable:
-            raise ValueError(
-                "overlap_param_sync=True cannot be combined with capturable=True: a replayed graph "
-                "runs no hooks, so it would not wait for the parameters"
-            )
-        flags = ("overlap_grad_sync", "overlap_param_sync", "average_grad_sync")
-        changes: dict[str, Any] = {name: checks.flag(name, getattr(self, name)) for name in flags}
-        for name, default in (("grad_sync_dtype", "float32"), ("param_sync_dtype", None)):
-            dtype = getattr(self, name)
-            changes[name] = (
-                default
-                if dtype is None
-                else checks.choice(name, fw.dtype_name(dtype), buckets.ITEM_BYTES)
-            )
-        cap = checks.real("bucket_cap_mb", self.bucket_cap_mb, "()")
-        return dataclasses.replace(self, bucket_cap_mb=cap, **changes)
-
-    def grid(self, fw: Framework) -> tuple[Ranks, Ranks, Ranks | None]:
-        """All ranks, those that split the state, and those that repeat this rank's part."""
-        everyone = fw.ranks(self.process_group)
-        groups = self.distributed_process_group, self.redundant_process_group
-        shards = everyone if groups[0] is None else fw.ranks(groups[0])
-        replicas = None if groups[1] is None else fw.ranks(groups[1])
-        across = set(replicas.members if replicas else [shards.members[shards.rank]])
-        if shards.size * len(across) != everyone.size or len(across & set(shards.members)) != 1:
-            raise ValueError(
-                f"distributed_process_group {shards.members} and redundant_process_group "
-                f"{replicas and replicas.members} must form a grid over ranks {everyone.members}"
-            )
-        return everyone, shards, replicas
-
-    def __str__(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
 
 
 def refuse_trainer(trainer: str) -> NoReturn:

@@ -7,7 +7,7 @@ changes dtype or device.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ import numpy as np
 from twinstep import _core
 from twinstep.core import checks
 from twinstep.core.framework import Device, Framework, Tensor
-from twinstep.core.layout import Order, identity, memory_order, shaped_view
+from twinstep.core.layout import Order, identity, memory_order, shaped_view, start_of
 from twinstep.core.options import Options
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -25,6 +25,7 @@ _MASTER_ARRAYS = {"full": ("master", "float32"), "remainder": ("remainder", "int
 # One parameter's state by name: "step", MOMENTS, and "master" or "remainder".
 Record = Mapping[str, Any]
 RECORD_KEYS = frozenset(["step", *MOMENTS, "master", "remainder"])
+Write = tuple[Tensor, Tensor | None]  # a view of the state, and its new values or None for zeros
 
 
 class Scattered(NamedTuple):
@@ -97,6 +98,8 @@ class StateStore:
     def __init__(self, fw: Framework) -> None:
         self._fw = fw
         self.slots: dict[int, Slot] = {}  # by id of the parameter
+        # Is told the `start_of` each view that a load is about to write.
+        self.before_overwriting: Callable[[set[tuple[Device, int]]], None] = lambda starts: None
 
     def missing(self, wanted: Sequence[Wanted]) -> list[Wanted]:
         return [w for w in wanted if (s := self.slots.get(id(w.param))) is None or s.form != w.form]
@@ -113,7 +116,7 @@ class StateStore:
         missing = self.missing(wanted)
         for want, slot in zip(missing, self._allocate(missing), strict=True):
             old = self.slots.get(id(slot.param))
-            self._fill(slot, want.weight, old.views if old else {})
+            self._write(self._writes(slot, want.weight, old.views if old else {}))
             self.slots[id(slot.param)] = slot
 
     def load(self, wanted: Sequence[Wanted], records: Mapping[int, Record]) -> None:
@@ -124,8 +127,13 @@ class StateStore:
         wanted = [w for w in wanted if id(w.param) in records or id(w.param) in self.slots]
         slots = {id(slot.param): slot for slot in self._allocate(self.missing(wanted))}
         slots = {id(w.param): slots.get(id(w.param)) or self.slots[id(w.param)] for w in wanted}
-        for _, param, _, weight in wanted:
-            self._fill(slots[id(param)], weight, records.get(id(param), {}))
+        writes = [
+            write
+            for _, param, _, weight in wanted
+            for write in self._writes(slots[id(param)], weight, records.get(id(param), {}))
+        ]
+        self.before_overwriting({start_of(self._fw, view) for view, _ in writes})
+        self._write(self._from_outside(writes))
         self.slots = slots
 
     def _allocate(self, wanted: Sequence[Wanted]) -> list[Slot]:
@@ -168,16 +176,34 @@ class StateStore:
             views[_MASTER_ARRAYS[form.master][0]] = array(master)
         return Slot(wanted.param, form, order, header, moments, master, views)
 
-    def _fill(self, slot: Slot, weight: Tensor, record: Record) -> None:
+    def _writes(self, slot: Slot, weight: Tensor, record: Record) -> Iterator[Write]:
         fw = self._fw
         # With its master, a weight that never had one stays what it is; so does v under amsgrad.
         defaults = {"master": weight, MOMENTS[2]: record.get(MOMENTS[1])}
         for name, view in slot.views.items():
             source = record.get(name, defaults.get(name))
+            if fw.numel(view) and (source is None or identity(fw, source) != identity(fw, view)):
+                yield view, source
+
+    def _from_outside(self, writes: list[Write]) -> list[Write]:
+        """Copies the sources that lie in our own buffers, as after a swap of two states."""
+        fw = self._fw
+        regions = (r for slot in self.slots.values() for r in (slot.moments, slot.master) if r)
+        buffers = {id(region.buffer): region.buffer for region in regions}.values()
+        spans = [(*start_of(fw, b), fw.numel(b) * b.element_size()) for b in buffers]
+
+        def is_inside(source: Tensor) -> bool:
+            device, address = start_of(fw, source)
+            return any(d == device and 0 <= address - start < size for d, start, size in spans)
+
+        return [(v, fw.copy(s) if s is not None and is_inside(s) else s) for v, s in writes]
+
+    def _write(self, writes: Iterable[Write]) -> None:
+        for view, source in writes:
             if source is None:
-                fw.clear(view)
-            elif fw.numel(view) and identity(fw, source) != identity(fw, view):
-                fw.assign(view, source)
+                self._fw.clear(view)
+            else:
+                self._fw.assign(view, source)
 
 
 def check_record(fw: Framework, wanted: Wanted, record: Record) -> Record:

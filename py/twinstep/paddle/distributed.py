@@ -9,7 +9,8 @@ from paddle.optimizer.lr import LRScheduler
 
 from twinstep.core import checks
 from twinstep.core.plan import Request
-from twinstep.core.sharded import ShardedOptimizer, Sharding, refuse_trainer
+from twinstep.core.sharded import ShardedOptimizer, refuse_trainer
+from twinstep.core.sharding import Sharding
 from twinstep.paddle.clip import ClipGradByGlobalNorm, Pairs
 from twinstep.paddle.optimizer import FusedAdamW, Number
 

@@ -7,7 +7,8 @@ import torch
 
 from twinstep.core import checks
 from twinstep.core.plan import Request
-from twinstep.core.sharded import ShardedOptimizer, Sharding, refuse_trainer
+from twinstep.core.sharded import ShardedOptimizer, refuse_trainer
+from twinstep.core.sharding import Sharding
 from twinstep.torch.clip import ClipGradByGlobalNorm
 from twinstep.torch.optimizer import FusedAdam, Number
 
@@ -127,7 +128,7 @@ class DistributedFusedAdam(ShardedOptimizer, FusedAdam):
         super().zero_grad()  # zeros would be gradients, and too late for their buckets
 
     def _adopt_edited_state(self, request: Request) -> None:
-        if self._state_was_edited():
+        if self._aliases.were_edited(self.state):
             raise RuntimeError("DistributedFusedAdam's state is sharded; use load_state_dict")
 
     def state_dict(self) -> dict[str, Any]:

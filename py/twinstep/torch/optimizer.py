@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 import torch
 
-from twinstep._core import contents, has_contents
 from twinstep.core import checks
 from twinstep.core.engine import Engine, Scaling
 from twinstep.core.optimizer import FusedOptimizer
@@ -19,18 +18,12 @@ from twinstep.core.ranks import declared
 from twinstep.core.state import RECORD_KEYS
 from twinstep.torch.clip import ClipGradByGlobalNorm
 from twinstep.torch.framework import FRAMEWORK
-from twinstep.torch.ops import Watch
-from twinstep.torch.ranks import like
+from twinstep.torch.state import Aliases, State, foreign
 
 Number: TypeAlias = float | torch.Tensor
 
 # How this optimizer runs, as against what it computes: a loaded state dict does not change them.
 _OWN_KEYS = ("grad_clip", "capturable", "foreach", "fused", "differentiable")
-
-
-def _foreign(record: Mapping[str, Any]) -> dict[str, Any]:
-    """What a wrapper such as Lookahead keeps beside our state."""
-    return {key: value for key, value in record.items() if key not in RECORD_KEYS}
 
 
 def _is_fusable(clip: Any) -> bool:
@@ -73,7 +66,7 @@ class FusedAdam(FusedOptimizer, torch.optim.Optimizer):
     arguments from `grad_clip` on.
     """
 
-    state: dict[Any, dict[str, Any]]
+    state: State
 
     def __init__(
         self,
@@ -102,7 +95,7 @@ class FusedAdam(FusedOptimizer, torch.optim.Optimizer):
         )
         self._engine = Engine(FRAMEWORK)
         self._apart = declared(FRAMEWORK, process_group)
-        self._published = contents({}), Watch([])
+        self._aliases = Aliases()
         self._rates: list[torch.Tensor] = []  # with capturable=True, each group's lr on its device
         defaults = {
             "lr": lr,
@@ -242,26 +235,15 @@ class FusedAdam(FusedOptimizer, torch.optim.Optimizer):
     def _shows_gradients(self) -> bool:
         return super()._shows_gradients() or bool(self._optimizer_step_pre_hooks)
 
-    # `self.state` shows aliases of the engine's buffers. Users also replace, move and clear its
-    # entries, so whatever is found there instead is taken over. Keys of their own are left alone.
-
-    def _state_was_edited(self) -> bool:
-        objects, aliases = self._published
-        return not has_contents(self.state, objects) or aliases.moved()
-
     def _state_changed(self) -> None:
-        slots = self._engine.store.slots
-        aliases: list[torch.Tensor] = []
-        for param in dict.fromkeys(self._request().params):
-            if (slot := slots.get(id(param))) is not None:
-                shown = {k: v.detach() for k, v in slot.views.items()}
-                shown = {k: v if k == "step" else like(param, v) for k, v in shown.items()}
-                aliases += map(FRAMEWORK.local, shown.values())
-                self.state[param] = shown | _foreign(self.state.get(param, {}))
-        self._published = contents(self.state), Watch(aliases)
+        store = self._engine.store
+        store.before_overwriting = self._aliases.rescue
+        slots = (store.slots.get(id(param)) for param in dict.fromkeys(self._request().params))
+        self._aliases.show(self.state, filter(None, slots))
 
     def _adopt_edited_state(self, request: Request) -> None:
-        if self._state_was_edited():
+        if self._aliases.were_edited(self.state):
+            self._aliases.let_go(self.state)
             found = ((i, self.state.get(param, {})) for i, param in enumerate(request.params))
             records = {i: record for i, record in found if record.keys() & RECORD_KEYS}
             self._engine.prepare_load(self._state_request(request), records, None)()
@@ -279,7 +261,9 @@ class FusedAdam(FusedOptimizer, torch.optim.Optimizer):
                 if "step" in record:
                     step = record["step"].item()
                     dtype = torch.float32 if step <= 2**24 else torch.float64
-                    state["state"][key] = record | {"step": torch.tensor(step, dtype=dtype)}
+                    arrays = record.keys() & RECORD_KEYS - {"step"}
+                    ours = {name: self._aliases.lend(record[name].detach()) for name in arrays}
+                    state["state"][key] = record | ours | {"step": torch.tensor(step, dtype=dtype)}
             for group in state["param_groups"]:
                 del group["grad_clip"]
                 if isinstance(group["lr"], torch.Tensor):
@@ -309,14 +293,16 @@ class FusedAdam(FusedOptimizer, torch.optim.Optimizer):
             request = self._request()._replace(groups=list(map(_group, groups)))
             prepared.append(self._prepare_load(request, records, state.get("twinstep")))
             clipless = [group | {"grad_clip": None} for group in groups]  # the base copies them
-            foreign = {key: deepcopy(f) for key, r in state["state"].items() if (f := _foreign(r))}
-            return {"state": foreign, "param_groups": clipless}
+            others = {key: deepcopy(f) for key, r in state["state"].items() if (f := foreign(r))}
+            return {"state": others, "param_groups": clipless}
 
         def load(_: Any) -> None:
             for group, clip in zip(self.param_groups, clips, strict=True):
                 group["grad_clip"] = clip
             prepared[0]()
 
+        if self._aliases.were_edited(self.state):
+            self._aliases.let_go(self.state)
         clips = [group["grad_clip"] for group in self.param_groups]
         with (
             self.register_load_state_dict_pre_hook(check),
@@ -346,13 +332,13 @@ class FusedAdam(FusedOptimizer, torch.optim.Optimizer):
         return f"{super().__repr__().removesuffix(')')}{self._options}\n)"
 
     def __getstate__(self) -> dict[str, Any]:
-        foreign = {p: f for p, record in self.state.items() if (f := _foreign(record))}
-        return self._without_engine(super().__getstate__() | {"state": defaultdict(dict, foreign)})
+        others = {p: f for p, record in self.state.items() if (f := foreign(record))}
+        return self._without_engine(super().__getstate__() | {"state": defaultdict(dict, others)})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_engine" in state:  # the base class's load_state_dict comes here too
-            self._rates = []
+            self._rates, self._aliases = [], Aliases()
             self._revive_engine()
 
 
