@@ -10,7 +10,7 @@ mkdir -p "$out"
 export PYTHONPATH=$PWD/py
 unset TWINSTEP_TEST_EVERYTHING  # the other framework is missing on purpose
 [ $# != 0 ] || set -- routes torch==2.11.0 torch==2.14.1 paddlepaddle==3.0.0 paddlepaddle-gpu==2.6.2
-core=(tests/test_{checkpoint,clip,layout,ops,optimizer,paddle,parity,scaler,state_dict,torch}.py)
+core=(tests/test_{checkpoint,clip,layout,ops,optimizer,paddle,parity,scaler,state_dict,torch,torch_state}.py)
 
 routes() {
   TWINSTEP_TEST_ROUTES="sdist git" "$python" -m pytest -q --tb=short tests/test_install.py \
@@ -22,7 +22,7 @@ version() {
   [ -x "$bin/pip" ] || "$python" -m venv "${bin%/bin}" || return
   "$bin/pip" install --quiet "$1" numpy safetensors setuptools pytest ml_dtypes &&
     "$bin/python" -m twinstep check &&
-    "$bin/python" -m pytest -q --tb=short -rfE -m "not gpu" -k "not emulated and not barriers" \
+    "$bin/python" -m pytest -q --tb=short -rfE -m "not gpu" -k "not emulated" \
       "${core[@]}"
 }
 

@@ -8,7 +8,7 @@ import pytest
 
 from helpers import ROOT, get_driver, run_python
 from twinstep import __main__ as command_line
-from twinstep.tools import bench, check, contenders, reference
+from twinstep.tools import bench, bench_scaling, check, contenders, reference
 from twinstep.tools.scenario import Scenario
 
 
@@ -49,6 +49,15 @@ def test_the_benchmark_runs_every_task(small_shapes, monkeypatch, tmp_path):
         row["name"] for row in tables[0]
     }
     assert files[3].read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_scaling_tables_leave_out_what_would_not_fit(small_shapes, monkeypatch, capsys):
+    monkeypatch.setattr(bench_scaling, "COUNTS", [[(16,)] * 3])
+    monkeypatch.setattr(bench_scaling, "SIZES", [[(1000, 1000)], [(10**13,)]])
+    assert run(monkeypatch, *small_shapes, "--tasks", "scaling") == 0
+    output, progress = capsys.readouterr()
+    assert output.count("3 tensors") == 4 and output.count("M parameters") == 1
+    assert "left out 10000000M parameters" in progress
 
 
 def test_the_benchmark_notices_a_contender_that_does_nothing(small_shapes, monkeypatch, capsys):

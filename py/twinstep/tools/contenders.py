@@ -4,13 +4,13 @@ import importlib
 import importlib.util
 import mmap
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from twinstep import _core
+from twinstep import _core, instruction_sets
 from twinstep.core.framework import Tensor
 from twinstep.tools.drivers import Driver
 
@@ -30,6 +30,7 @@ class Contender:
     dtype: str = "float32"
     moved: int = 0  # for ours: the fewest bytes per parameter that can do the job
     threads: int | None = None  # if not the run's
+    instruction_set: str | None = None  # if not the fastest
 
 
 def _ours(d: Driver, params: Params, **options: Any) -> Step:
@@ -145,6 +146,14 @@ def sixteen_bit(d: Driver) -> Iterator[Contender]:
         yield Contender("torch fused=True recipe, float32", d, partial(_torch_recipe, fused=True))
 
 
+def each_instruction_set(d: Driver) -> Iterator[Contender]:
+    """The whole step in float32, with bfloat16 weights, and with the compact state."""
+    _, bfloat16, _, compact, *_ = sixteen_bit(d)
+    for contender in (next(whole_step(d)), bfloat16, compact):
+        for name in instruction_sets():
+            yield replace(contender, name=f"{contender.name}, {name}", instruction_set=name)
+
+
 def adam_alone(d: Driver) -> Iterator[Contender]:
     """AdamW with no scaler and no clip."""
 
@@ -173,7 +182,13 @@ def clip_alone(d: Driver) -> Iterator[Contender]:
     yield Contender(f"{d.name} clip_grad_norm_", d, stock, scaled=False)
 
 
-TASKS = {"step": whole_step, "16-bit": sixteen_bit, "adam": adam_alone, "clip": clip_alone}
+TASKS = {
+    "step": whole_step,
+    "16-bit": sixteen_bit,
+    "adam": adam_alone,
+    "clip": clip_alone,
+    "instruction-sets": each_instruction_set,
+}
 
 
 def memory_floor(d: Driver, elements: int, threads: int) -> Step:
