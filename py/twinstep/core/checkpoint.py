@@ -15,7 +15,8 @@ from twinstep.core import checks, masters, tensor_file
 from twinstep.core.framework import Framework, Tensor
 from twinstep.core.optimizer import FusedOptimizer
 from twinstep.core.ranks import Alone, Ranks
-from twinstep.core.scaler import LossScaler, Rule, Snapshot
+from twinstep.core.scale_rule import Rule, Snapshot
+from twinstep.core.scaler import LossScaler
 from twinstep.core.state import MOMENTS, Scattered
 from twinstep.core.tensor_file import Source, Stored
 

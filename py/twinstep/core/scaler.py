@@ -1,7 +1,6 @@
 """GradScaler's state and protocol: which calls may follow which, and what each does."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +8,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from twinstep import _core
 from twinstep.core import checks
 from twinstep.core.engine import Scaling
 from twinstep.core.framework import Device, Framework, Tensor
@@ -18,63 +16,9 @@ from twinstep.core.notices import Notice, Warnings
 from twinstep.core.optimizer import FusedOptimizer
 from twinstep.core.parameters import own_gradients
 from twinstep.core.ranks import Axes, declared
+from twinstep.core.scale_rule import Rule, Snapshot, checked_scale
 
 STATE_VERSION = 1
-_SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, float(np.finfo(np.float32).max)
-
-
-def checked_scale(name: str, value: Any) -> float:
-    return checks.real(name, value, "[]", _SMALLEST_SCALE, _LARGEST_SCALE)
-
-
-@dataclass(frozen=True)
-class Rule:
-    """How the scale moves. The fields are in the order of `ts_scaler_state`."""
-
-    growth_factor: float
-    backoff_factor: float
-    growth_interval: int
-    hysteresis: int
-    refill: str
-    min_scale: float
-    max_scale: float | None
-
-    def checked(self, spelling: dict[str, str]) -> "Rule":
-        """`spelling` has the framework's own names for the errors."""
-
-        def named(field: str) -> tuple[str, Any]:
-            return spelling.get(field, field), getattr(self, field)
-
-        rule = Rule(
-            checks.real(*named("growth_factor"), "()", 1),
-            checks.real(*named("backoff_factor"), "()", 0, 1),
-            checks.whole_number(*named("growth_interval"), 1, 2**63),
-            checks.whole_number(*named("hysteresis"), 1),
-            checks.choice(*named("refill"), _core.REFILLS),
-            checked_scale(*named("min_scale")),
-            None if self.max_scale is None else checked_scale(*named("max_scale")),
-        )
-        if rule.min_scale > rule.ceiling:
-            raise ValueError(f"min_scale {rule.min_scale} is above max_scale {rule.max_scale}")
-        return rule
-
-    @property
-    def ceiling(self) -> float:
-        return math.inf if self.max_scale is None else self.max_scale
-
-    def numbers(self) -> list[float]:
-        refill = _core.REFILLS[self.refill]
-        return [*dataclasses.astuple(self)[:4], refill, self.min_scale, self.ceiling]
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """All of a scaler's state between iterations."""
-
-    rule: Rule
-    scale: float
-    clean_steps: int = 0
-    credits_spent: int = 0
 
 
 @dataclass
@@ -273,16 +217,20 @@ class LossScaler:
                     if getattr(param, "requires_grad", True)
                 ]
 
-    def _visit(self, optimizer: Any, call: str) -> _Visit:
+    def _recorded_visit(self, optimizer: Any) -> _Visit | None:
         groups = self._groups_of(optimizer)
-        for visit in self._visits:
-            if visit.optimizer is optimizer or visit.groups is groups:
-                if visit.stepped:
-                    raise RuntimeError(
-                        f"{call}() after step(): step() has already been called for this "
-                        "optimizer since the last update()"
-                    )
-                return visit
+        return next(
+            (v for v in self._visits if v.optimizer is optimizer or v.groups is groups), None
+        )
+
+    def _visit(self, optimizer: Any, call: str) -> _Visit:
+        if visit := self._recorded_visit(optimizer):
+            if visit.stepped:
+                raise RuntimeError(
+                    f"{call}() after step(): step() has already been called for this optimizer "
+                    "since the last update()"
+                )
+            return visit
         if not self._scale_seen:
             raise RuntimeError(f"{call}() before scale(): call scaler.scale(loss).backward() first")
         if self._waiting is not None or self._unscaled:
@@ -293,7 +241,7 @@ class LossScaler:
                     f"{call}() would unscale a gradient twice: this optimizer shares a parameter "
                     "with one whose gradients have been unscaled"
                 )
-        return _Visit(optimizer, groups)
+        return _Visit(optimizer, self._groups_of(optimizer))
 
     def _unscale_in_place(self, visit: _Visit) -> None:
         fw, params = self._fw, self._parameters_of(visit.optimizer)

@@ -8,7 +8,8 @@ import paddle
 
 from twinstep.core import checks
 from twinstep.core.ranks import Axes
-from twinstep.core.scaler import LossScaler, Rule, Snapshot, checked_scale
+from twinstep.core.scale_rule import Rule, Snapshot, checked_scale
+from twinstep.core.scaler import LossScaler
 from twinstep.paddle.framework import FRAMEWORK
 from twinstep.paddle.optimizer_base import parameters_of
 
@@ -83,9 +84,7 @@ class GradScaler(LossScaler, paddle.amp.GradScaler):
 
     def _step(self, optimizer: Any, step: Callable[[], Any]) -> Any:
         result = super()._step(optimizer, step)
-        if self._enabled:
-            groups = self._groups_of(optimizer)
-            visit = next(visit for visit in self._visits if visit.groups is groups)
+        if self._enabled and (visit := self._recorded_visit(optimizer)):
             self._last_step = optimizer if hasattr(optimizer, "_engine") else visit.found_inf
         return result
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from twinstep.core import checks
-from twinstep.core.scaler import LossScaler, Rule, Snapshot
+from twinstep.core.scale_rule import Rule, Snapshot
+from twinstep.core.scaler import LossScaler
 from twinstep.torch.framework import FRAMEWORK
 
 

@@ -1,0 +1,67 @@
+"""A loss scaler's settings and counts, as checked values on the host."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from twinstep import _core
+from twinstep.core import checks
+
+_SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, float(np.finfo(np.float32).max)
+
+
+def checked_scale(name: str, value: Any) -> float:
+    return checks.real(name, value, "[]", _SMALLEST_SCALE, _LARGEST_SCALE)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How the scale moves. The fields are in the order of `ts_scaler_state`."""
+
+    growth_factor: float
+    backoff_factor: float
+    growth_interval: int
+    hysteresis: int
+    refill: str
+    min_scale: float
+    max_scale: float | None
+
+    def checked(self, spelling: dict[str, str]) -> "Rule":
+        """`spelling` has the framework's own names for the errors."""
+
+        def named(field: str) -> tuple[str, Any]:
+            return spelling.get(field, field), getattr(self, field)
+
+        rule = Rule(
+            checks.real(*named("growth_factor"), "()", 1),
+            checks.real(*named("backoff_factor"), "()", 0, 1),
+            checks.whole_number(*named("growth_interval"), 1, 2**63),
+            checks.whole_number(*named("hysteresis"), 1),
+            checks.choice(*named("refill"), _core.REFILLS),
+            checked_scale(*named("min_scale")),
+            None if self.max_scale is None else checked_scale(*named("max_scale")),
+        )
+        if rule.min_scale > rule.ceiling:
+            raise ValueError(f"min_scale {rule.min_scale} is above max_scale {rule.max_scale}")
+        return rule
+
+    @property
+    def ceiling(self) -> float:
+        return math.inf if self.max_scale is None else self.max_scale
+
+    def numbers(self) -> list[float]:
+        refill = _core.REFILLS[self.refill]
+        return [*dataclasses.astuple(self)[:4], refill, self.min_scale, self.ceiling]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All of a scaler's state between iterations."""
+
+    rule: Rule
+    scale: float
+    clean_steps: int = 0
+    credits_spent: int = 0
