@@ -131,6 +131,9 @@ def test_the_states_shared_storage_cannot_be_freed(d):
         optimizer.state[param]["exp_avg"].untyped_storage().resize_(0)
     optimizer.step()
     assert optimizer.state[param]["step"] == 2
+    optimizer.state[param]["exp_avg"].resize_(0)
+    with pytest.raises(ValueError, match=r"must have shape \[2\], got \[0\]"):
+        optimizer.state_dict()
 
 
 def test_a_wrappers_own_keys_in_the_state_are_kept(d):

@@ -81,6 +81,15 @@ def test_a_fused_fit_resumes_with_the_bits_of_the_bare_loop(paddle_cpu, tmp_path
     assert scaler.state_dict() == unbroken.state_dict()
 
 
+def test_a_fused_fit_skips_without_a_clip_or_a_scaler(paddle_cpu):
+    run = Problem(paddle_cpu)
+    run.optimizer = paddle_cpu.optimizer(run.net.parameters())
+    run.fuse(run.prepared())
+    run.fit()
+    assert run.optimizer.skipped_steps.item() == 1
+    assert np.isfinite(paddle_cpu.numpy(run.net.weight)).all()
+
+
 def test_what_fuse_refuses(paddle_cpu):
     run, paddle, scaler = Problem(paddle_cpu), paddle_cpu.lib, paddle_cpu.ts.GradScaler()
     with pytest.raises(TypeError, match=r"takes a paddle\.hapi\.model\.Model"):

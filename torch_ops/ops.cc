@@ -203,8 +203,8 @@ void fp8_update(const Tensor& amaxes, TensorList histories, TensorList scales,
   mark_written(scales);
 }
 
-// Tells whether one of some tensors has been given other memory, as by `.data = ...`. Python would
-// take longer over that than over the rest of a step.
+// Tells whether one of some tensors has been resized, or given other memory by `.data = ...`.
+// Python would take longer over that than over the rest of a step.
 //
 // It also makes their storage refuse a resize: offloading code frees one tensor's storage that way,
 // and here that would free every parameter's state.
@@ -213,14 +213,15 @@ class Watch : public torch::CustomClassHolder {
   explicit Watch(std::vector<Tensor> tensors) {
     for (Tensor& t : tensors) {
       t.storage().unsafeGetStorageImpl()->set_resizable(false);
-      items_.push_back({t, t.storage(), t.storage_offset()});
+      items_.push_back({t, t.storage(), t.storage_offset(), t.numel()});
     }
   }
 
   bool moved() const {
     return std::any_of(items_.begin(), items_.end(), [](const Item& item) {
       const c10::TensorImpl& now = *item.tensor.unsafeGetTensorImpl();
-      return !now.unsafe_storage().is_alias_of(item.storage) || now.storage_offset() != item.offset;
+      return !now.unsafe_storage().is_alias_of(item.storage) ||
+             now.storage_offset() != item.offset || now.numel() != item.numel;
     });
   }
 
@@ -228,7 +229,7 @@ class Watch : public torch::CustomClassHolder {
   struct Item {
     Tensor tensor;
     c10::Storage storage;
-    int64_t offset;
+    int64_t offset, numel;
   };
   std::vector<Item> items_;
 };
