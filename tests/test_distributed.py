@@ -108,9 +108,10 @@ def test_gradients_from_two_streams_are_refused(cpu, monkeypatch):
     optimizer = cpu.optimizer(params, "Distributed")
     streams = iter([7, 8])
     monkeypatch.setattr(cpu.fw, "stream", lambda device: next(streams))
-    with pytest.raises((RuntimeError, OSError), match="several CUDA streams"):
-        (params[0] + params[1]).sum().backward()
-    assert optimizer.grad_norm is None
+    (params[0] + params[1]).sum().backward()
+    with pytest.raises(RuntimeError, match="several CUDA streams"):
+        optimizer.step()
+    assert [param.item() for param in params] == [1, 1]
 
 
 def test_parameters_on_another_gpu_than_the_collectives_are_refused(cpu, monkeypatch):

@@ -73,7 +73,7 @@ class ShardedOptimizer(FusedOptimizer):
         self._fragments: dict[int, tuple[int, Tensor, Tensor]] = {}
         self._addresses: list[int] = []
         self._syncing = True
-        self._backward_stream: int | None = None  # None until a gradient arrives
+        self._streams: set[int] = set()  # on which gradients have arrived since the step
         self._used: set[int] = set()  # buckets' members that a layer has waited for since the step
         self._deferred_scaling: Scaling | None = None
         self._deferred_clip: GlobalNormClip | None = None
@@ -192,16 +192,10 @@ class ShardedOptimizer(FusedOptimizer):
         if not self._syncing or gradient_owners.get(key) is not self:
             return
         fw, (bucket, member) = self._engine.fw, self._homes[key]
-        stream = fw.stream(fw.device(bucket.grads))
-        if self._backward_stream is None:
+        if not self._streams:
             # So that no bucket is still to come when the user's own collectives start.
             self._after_backward(self._reducer.flush)
-            self._backward_stream = stream
-        elif stream != self._backward_stream:
-            raise RuntimeError(
-                "gradients arrive on several CUDA streams, so a bucket could leave before they are "
-                "written; give DistributedFusedAdam overlap_grad_sync=False"
-            )
+        self._streams.add(fw.stream(fw.device(bucket.grads)))
         self._reducer.arrive(bucket, member)
 
     @contextmanager
@@ -218,6 +212,11 @@ class ShardedOptimizer(FusedOptimizer):
         self._finish_reducing(self._request())
 
     def _finish_reducing(self, request: Request) -> None:
+        if len(self._streams) > 1:  # not in the hook, whose errors Paddle turns into a SystemError
+            raise RuntimeError(
+                "gradients arrived on several CUDA streams, so a bucket could have left before "
+                "they were written; give DistributedFusedAdam overlap_grad_sync=False"
+            )
         params = {id(p): p for p in request.params}
         may_be_late = self._sharding.overlap_grad_sync or self._reducer.started
         if new := [
@@ -229,7 +228,7 @@ class ShardedOptimizer(FusedOptimizer):
 
     def _forget_gradients(self) -> None:
         self._reducer.reset()
-        self._backward_stream = None
+        self._streams.clear()
         self._deferred_scaling = self._deferred_clip = None
 
     def _defer_unscale(self, scaling: Scaling) -> None:
