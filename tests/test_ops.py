@@ -72,7 +72,7 @@ def test_no_wrong_tensor_crashes_an_operator_or_is_half_used(d, op, monkeypatch)
             wrong = [[*good[:-1], *wrong]]
         elif good is not None and (d.name == "torch" or d.fw.numel(good) > 1):
             # To Paddle, an empty tensor is a way to leave out an optional scalar.
-            wrong.append(d.fw.empty(0, d.fw.dtype(good), d.fw.device(good)))
+            wrong.append(d.fw.empty([0], d.fw.dtype(good), d.fw.device(good)))
         for bad in wrong:
             with pytest.raises(ValueError, match="twinstep: "), d.fw.no_grad():
                 d.fw.run(op, d.place(), (*tensors[:index], bad, *tensors[index + 1 :]), numbers)

@@ -15,6 +15,8 @@ from twinstep.core.parameters import (
 )
 from twinstep.core.ranks import declared
 
+CLIP_GRAD_NORM_EPS = 1e-6  # what both frameworks' clip_grad_norm_ adds to the norm
+
 
 def limit_and_eps(clip: Any) -> tuple[float, float]:
     """Read at each use, since users change `clip_norm` during a run. Paddle's clip has no eps."""
@@ -95,7 +97,9 @@ def clip_grad_norm(
         fw.refuse_capture("error_if_nonfinite")
     with fw.no_grad():
         grads = gradients_of(params)
-        norms, clipped = gradients.clip(fw, params, grads, (order, limit, 1e-6), apart)
+        norms, clipped = gradients.clip(
+            fw, params, grads, (order, limit, CLIP_GRAD_NORM_EPS), apart
+        )
         replace_gradients(fw, params, grads, clipped)
         norm = fw.view(norms, 0, [])
     if error_if_nonfinite and not math.isfinite(norm.item()):

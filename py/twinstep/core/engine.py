@@ -234,7 +234,7 @@ class Engine:
         weights, grads = self._tensors(plan, share, all_grads, staging)
         rates = [group.rate for group in request.groups]
         if any(are_present(rates)):
-            none = fw.empty(0, "float64", ledger.device)
+            none = fw.empty([0], "float64", ledger.device)
             rates = [none if r is None else fw.convert(r, None, ledger.device) for r in rates]
         else:
             rates = []

@@ -2,7 +2,7 @@
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -29,9 +29,6 @@ class Backend(ABC):
     @abstractmethod
     def named_modules(self, model: Any) -> Iterable[tuple[str, Any]]:
         """The model and all that is in it, each once."""
-
-    @abstractmethod
-    def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Tensor: ...
 
     @abstractmethod
     def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
@@ -117,7 +114,7 @@ class Quantized:
         name = self.dtype if dtype is None else fw.dtype_name(dtype)
         check_dtype("the result", name)
         device = fw.device(self.scale)
-        values = backend.empty(self.data.shape, name, device)
+        values = fw.empty(self.data.shape, name, device)
         if fw.numel(values):
             tensors = (values, backend.reinterpret(self.data, "uint8"), self.scale)
             fw.run("fp8_dequantize", device, tensors, (_core.FP8_FORMATS[self.format],))
@@ -169,8 +166,8 @@ class Quantizer:
         _refuse_strided(fw, [history])
         x = x.detach()
         values = x if fw.is_contiguous(x) else fw.copy(x)
-        codes = backend.empty(x.shape, "uint8", device)
-        used_scale = backend.empty([], "float32", device)
+        codes = fw.empty(x.shape, "uint8", device)
+        used_scale = fw.empty([], "float32", device)
         shared = backend.broadcasts_buffers and self._recipe.reduce_amax
         spare = self._spare(device) if record and shared and backend.has_other_ranks() else None
         tensors = (used_scale, codes, values, scale, history if record else None, spare)
@@ -243,7 +240,7 @@ def _update(backend: Backend, quantizers: list[Quantizer], reduced: int, group: 
     _refuse_strided(fw, histories)
     device = fw.device(scales[0])
     rows = np.frombuffer(bytearray().join([q._row for q in quantizers]), np.int64)
-    amaxes = fw.empty(max(reduced, 1), "float32", device)  # it also tells the operator the device
+    amaxes = fw.empty([max(reduced, 1)], "float32", device)  # it also tells the operator the device
     if reduced:
         spared = quantizers[:reduced] if backend.broadcasts_buffers else []
         spares = [q._spare(device) for q in spared]

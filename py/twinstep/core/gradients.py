@@ -72,10 +72,10 @@ def _share(
     return _Share(
         site,
         positions,
-        fw.empty(words, "int64", device),
+        fw.empty([words], "int64", device),
         grads,
-        fw.empty(cells, "float64", device),
-        fw.empty(cells, norm_dtype, device),
+        fw.empty([cells], "float64", device),
+        fw.empty([cells], norm_dtype, device),
     )
 
 
@@ -198,7 +198,7 @@ class Gradients:
             return self._run_over_total("norm", (norm_type,), DECIDE)[1:]
         fw.refuse_capture("per_tensor=True with a missing or sharded gradient")
         sums = self._measure("norm", (norm_type,), per_tensor=True)
-        norms = fw.empty(1 + self._count, fw.dtype(first.norms), first.site.device)
+        norms = fw.empty([1 + self._count], fw.dtype(first.norms), first.site.device)
         self._run("norm", first._replace(grads=[], sums=sums, norms=norms), norm_type, DECIDE)
         return norms[1:]
 

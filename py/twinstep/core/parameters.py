@@ -1,7 +1,8 @@
 """Finds the gradients of parameters."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Hashable, Iterable, Sequence
 from itertools import compress
+from typing import Any
 
 from twinstep._core import are_present, attributes
 from twinstep.core.framework import Framework, Tensor
@@ -23,6 +24,11 @@ def parameter_list(fw: Framework, parameters: Tensor | Iterable[Tensor]) -> list
         if not issubclass(kind, fw.tensor):
             raise TypeError(f"parameters must be tensors, got {kind.__name__}")
     return params
+
+
+def first_positions(keys: Iterable[Hashable]) -> dict[Any, int]:
+    """Where each key first stands. A parameter may be listed twice, and counts at the first."""
+    return {key: position for position, key in reversed(list(enumerate(keys)))}
 
 
 def gradients_of(params: list[Tensor]) -> Grads:

@@ -91,12 +91,12 @@ class Ledger:
         if old is not None:
             fw.assign(self.counters, old.counters)
         self.notice = Notice(fw, device)
-        self.workspace = self.norms = fw.empty(0, "int64", device)
+        self.workspace = self.norms = fw.empty([0], "int64", device)
 
     def fit(self, words: int, cells: int, norm_dtype: str) -> None:
         fw = self._fw
         if fw.numel(self.workspace) < words:
-            self.workspace = fw.empty(words, "int64", self.device)
+            self.workspace = fw.empty([words], "int64", self.device)
         if (fw.numel(self.norms), fw.dtype(self.norms)) != (cells, norm_dtype):
             fw.refuse_capture("a step whose parameters or dtypes differ from the last eager one's")
             # Side by side, so that one collective carries both.

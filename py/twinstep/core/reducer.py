@@ -59,7 +59,7 @@ class Reducer:
         for bucket, is_late in zip(self.buckets, late, strict=True):
             if is_late:
                 device, dtype = self.fw.device(bucket.grads), self.fw.dtype(bucket.grads)
-                self._send(bucket, self.fw.empty(self.fw.numel(bucket.grads), dtype, device))
+                self._send(bucket, self.fw.empty([self.fw.numel(bucket.grads)], dtype, device))
         self._land(0)
 
     @property

@@ -15,7 +15,7 @@ def scattered(
 
     def gather(fragment: Tensor) -> Tensor:
         dtype, device = fw.dtype(fragment), fw.device(bucket.grads)
-        flat = fw.empty(max(member.numel, 1), "int32" if dtype == "int16" else dtype, device)
+        flat = fw.empty([max(member.numel, 1)], "int32" if dtype == "int16" else dtype, device)
         for rank in range(ranks.size):  # no back end sends int16
             begin, end = member.span(bucket.size // ranks.size, rank)
             if end > begin:
@@ -40,7 +40,7 @@ def cut(
 
     def fragment(value: Tensor) -> Tensor:
         if end == begin:
-            return fw.empty(0, fw.dtype(value), fw.device(value))
+            return fw.empty([0], fw.dtype(value), fw.device(value))
         value = fw.permute(value, member.order) if member.order else value
         if fw.is_contiguous(value):
             return fw.view(value.reshape([-1]), begin, [end - begin])

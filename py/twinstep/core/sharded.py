@@ -5,15 +5,15 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from twinstep.core import buckets, checks
 from twinstep.core.buckets import Bucket, Member
-from twinstep.core.clip import GlobalNormClip, limit_and_eps
+from twinstep.core.clip import CLIP_GRAD_NORM_EPS, GlobalNormClip, limit_and_eps
 from twinstep.core.engine import Scaling
 from twinstep.core.framework import Tensor
 from twinstep.core.optimizer import FusedOptimizer
-from twinstep.core.parameters import Grads
+from twinstep.core.parameters import Grads, first_positions
 from twinstep.core.plan import Request
 from twinstep.core.ranks import Ranks, Spread, gradient_owners
 from twinstep.core.reducer import Reducer
@@ -35,6 +35,8 @@ class ShardedOptimizer(FusedOptimizer):
     ranks keep all step counts."""
 
     # What each framework supplies.
+
+    _clip_class: ClassVar[type[GlobalNormClip]]
 
     def _is_trained(self, param: Tensor) -> bool:
         raise NotImplementedError
@@ -77,7 +79,7 @@ class ShardedOptimizer(FusedOptimizer):
         self._used: set[int] = set()  # buckets' members that a layer has waited for since the step
         self._deferred_scaling: Scaling | None = None
         self._deferred_clip: GlobalNormClip | None = None
-        self._clip_for_limits: Any = None
+        self._clip_for_limits = self._clip_class(0.0, eps=CLIP_GRAD_NORM_EPS)
         self._consolidated: dict[int, Record] | None = None
 
         params = list({id(p): p for p in self._request().params}.values())
@@ -175,7 +177,7 @@ class ShardedOptimizer(FusedOptimizer):
     def _start_masters(self, members: Mapping[int, Member]) -> None:
         """With a narrower param_sync_dtype the model sees rounded weights, from the start."""
         fw, request = self._engine.fw, self._state_request(self._request())
-        positions = {id(p): i for i, p in reversed(list(enumerate(request.params)))}
+        positions = first_positions(map(id, request.params))
         self._engine.store.provide([request.wanted(fw, positions[key]) for key in members])
         for key, member in members.items():
             begin, fragment, _ = self._fragments[key]
@@ -247,8 +249,6 @@ class ShardedOptimizer(FusedOptimizer):
         """
         fw = self._engine.fw
         limit = checks.real("max_norm", fw.number("max_norm", max_norm), "[]")
-        if self._clip_for_limits is None:
-            self._clip_for_limits = self._new_clip()
         earlier = self._deferred_clip.clip_norm if self._deferred_clip else limit
         self._deferred_clip = self._clip_for_limits
         self._deferred_clip.clip_norm = min(limit, earlier)
@@ -256,9 +256,6 @@ class ShardedOptimizer(FusedOptimizer):
             return self._engine.measure(
                 *self._reduced(self._request()), self._deferred_scaling or Scaling()
             )
-
-    def _new_clip(self) -> GlobalNormClip:
-        raise NotImplementedError
 
     def _with_deferred_clip(self, request: Request) -> Request:
         if (deferred := self._deferred_clip) is None:

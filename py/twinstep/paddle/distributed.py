@@ -30,6 +30,8 @@ class DistributedFusedAdam(ShardedOptimizer, FusedAdamW):
     docs/distributed.md describes the arguments from `adam_w_mode` on.
     """
 
+    _clip_class = ClipGradByGlobalNorm
+
     def __init__(
         self,
         learning_rate: float | LRScheduler = 0.001,
@@ -110,9 +112,6 @@ class DistributedFusedAdam(ShardedOptimizer, FusedAdamW):
     @staticmethod
     def _scale_in_place(tensor: paddle.Tensor, factor: float) -> object:
         return tensor.scale_(factor)
-
-    def _new_clip(self) -> ClipGradByGlobalNorm:
-        return ClipGradByGlobalNorm(0.0, eps=1e-6)
 
     def _update(self, given: Pairs | None = None, by_fleet: bool = False) -> None:
         if given is not None or not paddle.in_dynamic_mode():

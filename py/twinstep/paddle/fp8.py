@@ -1,6 +1,6 @@
 """FP8 delayed scaling for PaddlePaddle. See docs/fp8.md."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -38,9 +38,6 @@ class _Backend(fp8.Backend):
 
     def named_modules(self, model: Any) -> Iterable[tuple[str, Any]]:
         return model.named_sublayers(include_self=True)
-
-    def empty(self, shape: Sequence[int], dtype: str, device: Any) -> Tensor:
-        return paddle._C_ops.empty(list(shape), _dtype(dtype), device)
 
     def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.view(_dtype(dtype))

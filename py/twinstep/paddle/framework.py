@@ -89,8 +89,8 @@ class Paddle(Framework):
     def is_capturing(self) -> bool:
         return bool(core.is_cuda_graph_capturing())
 
-    def empty(self, size: int, dtype: str, device: Any) -> Tensor:
-        return paddle._C_ops.empty([size], getattr(paddle, dtype), device)
+    def empty(self, shape: Sequence[int], dtype: str, device: Any) -> Tensor:
+        return paddle._C_ops.empty(list(shape), getattr(paddle, dtype), device)
 
     def full(self, size: int, value: float, dtype: str, device: Any) -> Tensor:
         return paddle._C_ops.full([size], value, getattr(paddle, dtype), device)

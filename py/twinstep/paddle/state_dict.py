@@ -14,6 +14,7 @@ from paddle.utils.dlpack import from_dlpack, to_dlpack
 
 from twinstep.core.framework import Tensor
 from twinstep.core.notices import warn
+from twinstep.core.parameters import first_positions
 from twinstep.core.plan import Request
 from twinstep.core.state import MOMENTS, Record
 from twinstep.paddle.framework import FRAMEWORK
@@ -85,7 +86,7 @@ def read(request: Request, state: Mapping[str, Any]) -> dict[int, Record]:
             )
         same_names = len(set(names)) == len(names) and set(listed) == set(names)
         order = names if same_names else listed
-        position_of = {name: position for position, name in reversed(list(enumerate(order)))}
+        position_of = first_positions(order)
         steps = {
             name: step for name, step in zip(listed, extras["steps"], strict=True) if step != -1
         }
@@ -113,7 +114,7 @@ def _creation_order(name: str) -> tuple[list[str], list[int]]:
 def _match_stock(request: Request, saved: Sequence[str]) -> dict[str, int]:
     """By name if the names are ours. A model that was built again has other counters in its
     names, but makes its parameters in the same order."""
-    position_of = {p.name: i for i, p in reversed(list(enumerate(request.params)))}
+    position_of = first_positions(param.name for param in request.params)
     trained = [name for name, i in position_of.items() if not request.params[i].stop_gradient]
     if set(saved) <= set(trained):
         return position_of

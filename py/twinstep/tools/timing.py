@@ -50,7 +50,6 @@ class Run:
         source = d.tensor(
             reference.narrow(noise * (contenders.SCALE if contender.scaled else 1), dtype)
         )
-        self._noise = source
         self.params = [d.parameter(np.zeros(shape, reference.DTYPES[dtype])) for shape in shapes]
         d.set_grads(self.params, [np.zeros(shape, reference.DTYPES[dtype]) for shape in shapes])
         self._refills = []

@@ -28,6 +28,8 @@ class DistributedFusedAdam(ShardedOptimizer, FusedAdam):
     docs/distributed.md describes the arguments from `adam_w_mode` on.
     """
 
+    _clip_class = ClipGradByGlobalNorm
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -108,9 +110,6 @@ class DistributedFusedAdam(ShardedOptimizer, FusedAdam):
     @staticmethod
     def _scale_in_place(tensor: torch.Tensor, factor: float) -> object:
         return tensor.mul_(factor)
-
-    def _new_clip(self) -> ClipGradByGlobalNorm:
-        return ClipGradByGlobalNorm(0.0, eps=1e-6)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

@@ -1,6 +1,6 @@
 """FP8 delayed scaling for PyTorch. See docs/fp8.md."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -32,9 +32,6 @@ class _Backend(fp8.Backend):
 
     def named_modules(self, model: Any) -> Iterable[tuple[str, Any]]:
         return model.named_modules()
-
-    def empty(self, shape: Sequence[int], dtype: str, device: Any) -> Tensor:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
 
     def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.view(getattr(torch, dtype))

@@ -59,8 +59,8 @@ class Torch(Framework):
     def is_capturing(self) -> bool:
         return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
-    def empty(self, size: int, dtype: str, device: Any) -> Tensor:
-        return torch.empty(size, dtype=getattr(torch, dtype), device=device)
+    def empty(self, shape: Sequence[int], dtype: str, device: Any) -> Tensor:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
 
     def full(self, size: int, value: float, dtype: str, device: Any) -> Tensor:
         with torch.inference_mode(False):  # state outlives the mode of its first step

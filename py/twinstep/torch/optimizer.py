@@ -12,7 +12,7 @@ from twinstep.core import checks
 from twinstep.core.engine import Engine, Scaling
 from twinstep.core.optimizer import FusedOptimizer
 from twinstep.core.options import Group, Options
-from twinstep.core.parameters import Grads, gradients_of
+from twinstep.core.parameters import Grads, first_positions, gradients_of
 from twinstep.core.plan import Request
 from twinstep.core.ranks import declared
 from twinstep.core.state import RECORD_KEYS
@@ -282,7 +282,7 @@ class FusedAdam(FusedOptimizer, torch.optim.Optimizer):
         def check(_: Any, state: dict[str, Any]) -> dict[str, Any]:
             groups = self._merged_groups(state)
             keys = chain.from_iterable(group["params"] for group in groups)
-            position_of = {key: i for i, key in reversed(list(enumerate(keys)))}
+            position_of = first_positions(keys)
             if unknown := [key for key in state["state"] if key not in position_of]:
                 raise ValueError(
                     f"the state dict has state for {unknown[0]!r}, which is in no group"

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from twinstep.core.checks import real
+from twinstep.core.clip import CLIP_GRAD_NORM_EPS
 from twinstep.torch import ClipGradByGlobalNorm, GradScaler
 from twinstep.trainers import checks
 
@@ -33,7 +34,9 @@ def refuse_second_clip(optimizer: Any, setting: str) -> None:
 
 def _shared_clip(optimizer: Any) -> _TrainerClip:
     """The same object in every step, so that the plan is kept. Groups added since get it too."""
-    clip = next(filter(None, _clips(optimizer)), None) or _TrainerClip(math.inf, eps=1e-6)
+    clip = next(filter(None, _clips(optimizer)), None) or _TrainerClip(
+        math.inf, eps=CLIP_GRAD_NORM_EPS
+    )
     for group in optimizer.param_groups:
         group["grad_clip"] = clip
     return clip
@@ -49,8 +52,7 @@ def measure_only(optimizer: Any) -> None:
 def clip_in_step(optimizer: Any, limit: float, setting: str) -> None:
     """Steps will clip as `torch.nn.utils.clip_grad_norm_` does, until the next `measure_only`."""
     refuse_second_clip(optimizer, setting)
-    clip = _shared_clip(optimizer)
-    clip.clip_norm = min(clip.clip_norm, real(setting, limit, "[]"))
+    _shared_clip(optimizer).clip_norm = real(setting, limit, "[]")
 
 
 def our_scaler(given: Any, stock: Any, scales_loss: bool, setting: str) -> GradScaler | None:
