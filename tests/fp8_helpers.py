@@ -4,6 +4,8 @@ import numpy as np
 
 from helpers import array, normal
 
+X, GRAD = normal((16, 32), 1, 2), normal((16, 16), 2, 0.01)
+
 
 def quantizer(d, fp8_format="e4m3", scale=None, **recipe):
     q = d.ts.fp8.Quantizer(d.ts.fp8.DelayedScaling(**recipe), fp8_format, device=d.place())

@@ -1,40 +1,30 @@
-"""fp8.Linear, convert and reuse_weights."""
+"""One fp8.Linear: its products, shapes, dtypes and refusals."""
 
-import contextlib
 import copy
-import functools
-import re
 
 import numpy as np
 import pytest
 
 from fp8_helpers import (
-    amax,
+    GRAD,
+    X,
     clear_grads,
     linear,
-    load,
     mlp,
     run,
     set_trainable,
     state,
-    stock_linear,
     turn,
 )
 from helpers import (
     INF,
     NAN,
-    ROOT,
     assert_same_bits,
-    get_driver,
     normal,
     relative_error,
-    run_python,
-    values,
 )
 from twinstep.core import fp8_linear
 from twinstep.tools import fp8_reference, reference
-
-X, GRAD = normal((16, 32), 1, 2), normal((16, 16), 2, 0.01)
 
 
 def round_trip(spec, x):
@@ -177,78 +167,6 @@ def test_eval_mode_and_an_expert_without_rows_record_nothing(d):
     assert_same_bits(state(d, layer), before)
 
 
-def test_every_forward_sees_the_current_weight(d):
-    layer = linear(d, bias=False)
-    first = d.numpy(layer(d.tensor(X)))
-    d.fw.assign(layer.weight.detach(), -layer.weight.detach())
-    np.testing.assert_array_equal(d.numpy(layer(d.tensor(X))), -first)
-
-
-def test_reuse_quantizes_each_weight_once_and_changes_no_result(cpu, gpu):
-    def steps(block):
-        layer, outputs = linear(cpu, amax_history_len=2), []
-        run(cpu, linear(cpu), X, GRAD)  # tries the framework's kernel
-        gpu.launches()
-        for _ in range(2):
-            with block(layer):
-                outputs += [run(cpu, layer, X * size, GRAD) for size in (8, 1, 2)]
-            cpu.ts.fp8.update_scales(layer)
-        casts = [launch.kernel for launch in gpu.launches()].count("quantize")
-        return [outputs, cpu.numpy(layer.weight.grad), state(cpu, layer)], casts
-
-    (plain, many), (reused, few) = steps(contextlib.nullcontext), steps(cpu.ts.fp8.reuse_weights)
-    assert_same_bits(reused, plain)
-    assert (many, few) == (18, 14)
-
-
-def test_a_reused_weight_keeps_its_scale_through_updates(d):
-    layer = linear(d, amax_history_len=2)
-    with d.ts.fp8.reuse_weights(layer):
-        layer.eval()
-        layer(d.tensor(X))  # this records nothing, so it cannot stand in for training
-        layer.train()
-        for _ in range(4):
-            y, _ = run(d, layer, X, GRAD)
-            d.ts.fp8.update_scales(layer)
-    weight = d.numpy(layer.weight)
-    assert values(d, layer.weight_quantizer.amax_history) == [0, amax(weight)]
-    assert relative_error([y], [X @ turn(d, weight).T + d.numpy(layer.bias)]) < 0.06
-
-
-def test_reuse_ends_with_the_outer_block_even_on_an_error(cpu):
-    d, layer = cpu, linear(cpu, bias=False)
-    with pytest.raises(KeyError), d.ts.fp8.reuse_weights(layer):
-        with d.ts.fp8.reuse_weights(layer):
-            first = d.numpy(layer(d.tensor(X)))
-        d.fw.assign(layer.weight.detach(), -layer.weight.detach())
-        assert_same_bits(d.numpy(layer(d.tensor(X))), first)
-        twin = copy.deepcopy(layer)
-        raise KeyError
-    for one in (layer, twin):
-        np.testing.assert_array_equal(d.numpy(one(d.tensor(X))), -first)
-
-
-@pytest.mark.parametrize("reuse", [False, True])
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_recompute_changes_nothing(cpu, reentrant, reuse):
-    if cpu.name == "torch":
-        from torch.utils.checkpoint import checkpoint as recompute
-    else:
-        from paddle.distributed.fleet.utils import recompute
-
-    def steps(wrap):
-        model, log = mlp(cpu), []
-        for step in range(3):
-            with (cpu.ts.fp8.reuse_weights if reuse else contextlib.nullcontext)(model):
-                log += [run(cpu, wrap(model), normal((16, 16), step + i), GRAD) for i in (0, 9)]
-            cpu.ts.fp8.update_scales(model)
-            log += [state(cpu, model), [cpu.numpy(p.grad) for p in model.parameters()]]
-        return log
-
-    again = steps(lambda model: functools.partial(recompute, model, use_reentrant=reentrant))
-    assert_same_bits(again, steps(lambda model: model))
-
-
 @pytest.mark.parametrize("kind", ["ours", "stock"])
 def test_it_learns(cpu, kind):
     d, model = cpu, mlp(cpu)
@@ -365,51 +283,6 @@ def test_a_second_derivative_is_refused(cpu):
         grad(linear(cpu)(x).sum(), x, create_graph=True)
 
 
-def test_convert_keeps_parameters_names_hooks_and_mode(cpu):
-    d, nn = cpu, cpu.lib.nn
-
-    class Special(nn.Linear):
-        pass
-
-    shared, calls = stock_linear(d, 16, 16), []
-    model = nn.Sequential(
-        shared,
-        nn.Sequential(stock_linear(d, 16, 16), shared),
-        Special(16, 16),
-        stock_linear(d, 16, 4),
-    )
-    shared.register_forward_pre_hook(lambda *_: calls.append(1))
-    model.eval()
-    before = [(name, id(p)) for name, p in model.named_parameters()]
-    assert d.ts.fp8.convert(model, filter=lambda name, layer: name != "3") is model
-    assert [(name, id(p)) for name, p in model.named_parameters()] == before
-    ours = [isinstance(m, d.ts.fp8.Linear) for m in (model[0], model[1][0], model[2], model[3])]
-    assert ours == [True, True, False, False]
-    model(d.tensor(X[:, :16]))
-    assert len(calls) == 2 and not shared.input_quantizer.training
-    quantizer = shared.input_quantizer
-    d.ts.fp8.convert(model)
-    model.train()
-    assert shared.input_quantizer is quantizer and quantizer.training
-
-
-def test_convert_refuses_before_it_changes_anything(cpu):
-    d = cpu
-    model = d.lib.nn.Sequential(stock_linear(d), stock_linear(d).to(dtype=d.lib.float64))
-    for arguments, message in [
-        ((model,), r"1\.weight has dtype float64"),
-        ((model, "hybrid"), "recipe"),
-        ((model, None, ["0"]), "filter"),
-        (([model],), "model must be"),
-    ]:
-        with pytest.raises(TypeError, match=message):
-            d.ts.fp8.convert(*arguments)
-    model[0].forward = lambda x: x
-    with pytest.raises(TypeError, match="replaced forward"):
-        d.ts.fp8.convert(model)
-    assert type(model[0]) is d.lib.nn.Linear
-
-
 def test_bad_inputs_record_nothing(cpu):
     layer = linear(cpu)
     before = state(cpu, layer)
@@ -423,36 +296,3 @@ def test_bad_inputs_record_nothing(cpu):
     with pytest.raises(TypeError, match="weight has dtype float64"):
         layer.to(dtype=cpu.lib.float64)(cpu.tensor(X))
     assert_same_bits(state(cpu, layer), before)
-
-
-def trained(d, seed=0):
-    model = mlp(d, seed)
-    for step in range(2):
-        run(d, model, normal((16, 16), step), GRAD)
-        d.ts.fp8.update_scales(model)
-    return model
-
-
-def test_state_dict_through_the_frameworks_own_file(cpu, tmp_path):
-    model, fresh, path = trained(cpu), mlp(cpu, 7), str(tmp_path / "model")
-    cpu.lib.save(model.state_dict(), path)
-    load(fresh, cpu.lib.load(path))
-    assert_same_bits(state(cpu, fresh), state(cpu, model))
-    assert_same_bits(run(cpu, fresh, X[:, :16], GRAD), run(cpu, model, X[:, :16], GRAD))
-
-
-def test_checkpoints_cross_frameworks(cpu, tmp_path):
-    other = get_driver("paddle" if cpu.name == "torch" else "torch")
-    model, fresh = trained(cpu), mlp(other, 7)
-    cpu.ts.save_checkpoint(tmp_path / "file", model, None)
-    other.ts.load_checkpoint(tmp_path / "file", fresh, None)
-    assert_same_bits(state(other, fresh), state(cpu, model))
-    outputs = [d.numpy(m[0](d.tensor(X[:, :16]))) for d, m in ((cpu, model), (other, fresh))]
-    assert relative_error(outputs[:1], outputs[1:]) < 1e-6
-
-
-def test_the_mixture_of_experts_is_within_2_points_of_float32(cpu):
-    pytest.importorskip("sklearn")
-    output = run_python(ROOT / "examples" / "fp8_moe.py", "--framework", cpu.name).stdout
-    plain, in_fp8, idle, history = map(float, re.findall(r"(?<= )[\d.]+", output))
-    assert plain > 90 and abs(in_fp8 - plain) < 2 and idle > history
