@@ -132,7 +132,8 @@ class BuildCore(build_ext):
 
         includes = [f"-isystem{folder}" for folder in [pybind11_include(), *self.include_dirs]]
         commands["module"] = [*host, *defines, *includes, str(SOURCE / "python/module.cc")]
-        commands["api"] = [*host, *defines, str(SOURCE / "abi/api.cc")]
+        for name in ("api", "fp8_api"):
+            commands[name] = [*host, *defines, str(SOURCE / f"abi/{name}.cc")]
         for name in ("backend", "pool"):
             commands[name] = [*host, str(SOURCE / f"cpu/{name}.cc")]
         scheduling = [] if "clang" in output_of(*compiler, "--version") else KERNEL_FLAGS
@@ -174,7 +175,7 @@ if __name__ == "__main__":
         package_dir={"": "py"} | {f"twinstep.{folder}": folder for folder in SHIPPED},
         package_data={
             "twinstep": ["py.typed", "*.pyi", "*/*.pyi"],
-            "twinstep.common_csrc": ["twinstep.h"],
+            "twinstep.common_csrc": ["twinstep*.h"],
             "twinstep.paddle_ops": ["*.cc"],
             "twinstep.torch_ops": ["*.cc"],
         },

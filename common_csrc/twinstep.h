@@ -134,33 +134,6 @@ typedef struct {
   double growth_factor, backoff_factor, growth_interval, hysteresis, refill, min_scale, max_scale;
 } ts_scaler_state;
 
-typedef enum { TS_E4M3, TS_E5M2 } ts_fp8_format;
-
-// Both sides of an FP8 cast.
-typedef struct {
-  ts_context context;
-  ts_tensor values;  // float32, bfloat16 or float16
-  ts_tensor codes;   // uint8: values * scale, in `format`
-  ts_tensor scale;   // float32
-  int64_t format;
-} ts_fp8_cast;
-
-// One row of the int64 `recipes`.
-typedef struct {
-  int64_t format, margin, most_recent;
-} ts_fp8_recipe;
-
-enum { TS_FP8_MAX_MARGIN = 126 };
-
-typedef struct {
-  ts_context context;
-  ts_tensor amaxes;   // float32: stands in for row 0 of the first `reduced` histories
-  ts_list histories;  // float32
-  ts_list scales;     // float32
-  ts_tensor recipes;  // on the host
-  int64_t reduced;
-} ts_fp8_update_args;
-
 TS_EXPORT int64_t ts_workspace_words(int64_t tensors, int64_t elements, int64_t rows);
 // A hash of a shape. It is never 0.
 TS_EXPORT int64_t ts_shape_code(const int64_t* shape, int32_t ndim);
@@ -181,16 +154,6 @@ TS_EXPORT ts_status ts_update_scale(ts_context context, ts_tensor state, ts_tens
 // target[:, column:column + width] = values, for 8-byte matrices, with `values` on the host.
 TS_EXPORT ts_status ts_write(ts_context context, ts_tensor target, ts_tensor values,
                              int64_t column);
-
-// Writes the codes, and copies the scale to `used_scale`. Raises row 0 of `history`, and `spare`,
-// to the amax of the values; both are optional. A spare survives someone overwriting the history.
-TS_EXPORT ts_status ts_fp8_quantize(const ts_fp8_cast* cast, ts_tensor used_scale,
-                                    ts_tensor history, ts_tensor spare);
-TS_EXPORT ts_status ts_fp8_dequantize(const ts_fp8_cast* cast);
-// Moves each spare, if there are any, into row 0 of its history, and copies that row to `amaxes`.
-TS_EXPORT ts_status ts_fp8_collect(ts_context context, ts_tensor amaxes, ts_list histories,
-                                   ts_list spares);
-TS_EXPORT ts_status ts_fp8_update(const ts_fp8_update_args* args);
 
 // Why this thread's last call did not return TS_OK.
 TS_EXPORT const char* ts_last_error(void);

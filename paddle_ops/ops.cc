@@ -13,6 +13,7 @@
 #include "paddle/common/ddim.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "twinstep.h"
+#include "twinstep_fp8.h"
 
 namespace {
 

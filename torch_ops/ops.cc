@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "twinstep.h"
+#include "twinstep_fp8.h"
 
 namespace {
 

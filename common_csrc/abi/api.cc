@@ -1,47 +1,11 @@
 // The C ABI: turns arguments into a checked Job, and hands it to the device's back end.
-#include <atomic>
 #include <cstddef>
 #include <cstring>
 
-#include "../step/job.h"
-#include "checks.h"
-#include "fp8_checks.h"
+#include "dispatch.h"
 
 namespace twinstep {
 namespace {
-
-thread_local std::string last_error;
-std::atomic<const Backend*> host_override{nullptr};
-
-template <class Body>
-ts_status guarded(Body body) noexcept {
-  try {
-    body();
-    return TS_OK;
-  } catch (const Refusal& error) {
-    last_error = error.what();
-    return TS_REFUSED;
-  } catch (const std::exception& error) {
-    last_error = error.what();
-    return TS_FAILED;
-  }
-}
-
-const Backend& backend_for(int device) {
-  if (device == TS_HOST) {
-    const Backend* other = host_override.load();
-    return other != nullptr ? *other : cpu_backend();
-  }
-  if (device < 0) refuse("the tensors are on ", device_name(device));
-#ifdef TS_WITH_CUDA
-  return cuda_backend();
-#else
-  throw std::runtime_error(
-      "got a GPU tensor, but this twinstep was built without CUDA. Put nvcc on the PATH or set "
-      "CUDA_HOME, then run in its source folder: TWINSTEP_CUDA=1 pip install --force-reinstall "
-      "--no-deps --no-cache-dir .");
-#endif
-}
 
 // Byte offsets of the parts of a workspace.
 struct WorkspaceLayout {
@@ -382,45 +346,6 @@ ts_status ts_write(ts_context context, ts_tensor target, ts_tensor values, int64
     }
     backend.write({target.device, context},
                   {to + column, from, values.shape[0], values.shape[1], target.shape[1]});
-  });
-}
-
-ts_status ts_fp8_quantize(const ts_fp8_cast* args, ts_tensor used_scale, ts_tensor history,
-                          ts_tensor spare) {
-  return guarded([&] {
-    const int device = used_scale.device;
-    const Backend& backend = backend_for(device);
-    Fp8Cast cast = checked_cast(*args, device);
-    cast.used_scale = checked_float(used_scale, "used_scale", device);
-    if (history.dtype != TS_ABSENT)
-      cast.record.history = checked_history(history, "history", device);
-    cast.record.spare = checked_scalar<float>(spare, "spare", device, {TS_FLOAT32});
-    check_apart({used_scale, args->codes, args->values, args->scale, history, spare});
-    backend.fp8_cast({device, args->context}, cast);
-  });
-}
-
-ts_status ts_fp8_dequantize(const ts_fp8_cast* args) {
-  return guarded([&] {
-    const int device = args->values.device;
-    const Backend& backend = backend_for(device);
-    const Fp8Cast cast = checked_cast(*args, device);
-    check_apart({args->values, args->codes, args->scale});
-    backend.fp8_cast({device, args->context}, cast);
-  });
-}
-
-ts_status ts_fp8_collect(ts_context context, ts_tensor amaxes, ts_list histories, ts_list spares) {
-  return guarded([&] {
-    const Backend& backend = backend_for(amaxes.device);
-    backend.fp8_collect({amaxes.device, context}, checked_collect(amaxes, histories, spares));
-  });
-}
-
-ts_status ts_fp8_update(const ts_fp8_update_args* args) {
-  return guarded([&] {
-    const Backend& backend = backend_for(args->amaxes.device);
-    backend.fp8_update({args->amaxes.device, args->context}, checked_update(*args));
   });
 }
 

@@ -5,6 +5,7 @@
 
 #include "../step/decide.h"
 #include "float_mode.h"
+#include "fp8.h"
 #include "kernels.h"
 #include "pool.h"
 #include "prefetch.h"
@@ -39,11 +40,6 @@ const std::vector<InstructionSet> supported = [] {
 }();
 
 std::atomic<const InstructionSet*> chosen{&supported.front()};
-
-int useful_threads(int64_t elements, int threads) {
-  constexpr int64_t kElementsPerThread = 8 * kTile;  // less is not worth waking a thread
-  return std::clamp<int64_t>(elements / kElementsPerThread, 1, std::max(threads, 1));
-}
 
 // Asks for the start of the next tensor's array. A small tensor would be over before the kernel's
 // own prefetches arrive.
@@ -140,23 +136,6 @@ void apply(const Job& job, const Kernels& kernels, int threads) {
   });
 }
 
-// Calls body(begin, end) over [0, count), in ranges of `grain`.
-template <class Body>
-void for_each_range(int64_t count, int64_t grain, int threads, Body body) {
-  parallel_for(threads, (count + grain - 1) / grain,
-               [&](int64_t task) { body(task * grain, std::min((task + 1) * grain, count)); });
-}
-
-// Floats that are not negative are ordered as their bits are. `cell` may be null.
-void record_amax(float* cell, float amax) {
-  if (cell == nullptr || amax == 0) return;
-  float seen;
-  __atomic_load(cell, &seen, __ATOMIC_RELAXED);
-  while (bit_cast<int32_t>(seen) < bit_cast<int32_t>(amax) &&
-         !__atomic_compare_exchange(cell, &seen, &amax, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
-  }
-}
-
 class CpuBackend final : public Backend {
   void run(Place place, const Job& job) const override {
     const DefaultFloatMode mode;
@@ -189,39 +168,13 @@ class CpuBackend final : public Backend {
   }
 
   void fp8_cast(Place place, const Fp8Cast& cast) const override {
-    const DefaultFloatMode mode;
-    const Kernels& kernels = *chosen.load()->kernels;
-    if (cast.quantizes()) *cast.used_scale = *cast.scale;
-    const int threads = useful_threads(cast.numel, place.context.threads);
-    const int64_t grain = std::clamp<int64_t>(tiles_in(cast.numel) / threads / 8, 1, 128) * kTile;
-    for_each_range(cast.numel, grain, threads, [&](int64_t begin, int64_t end) {
-      const float amax = kernels.fp8_cast(cast, begin, end);
-      record_amax(cast.record.history, amax);
-      record_amax(cast.record.spare, amax);
-    });
+    run_fp8_cast(chosen.load()->kernels->fp8, place.context.threads, cast);
   }
 
-  void fp8_collect(Place, const Fp8Collect& collect) const override {
-    const DefaultFloatMode mode;
-    for (int64_t i = 0; i < collect.count; ++i) {
-      collect.amaxes[i] = collect_amax(collect.records[i]);
-    }
-  }
+  void fp8_collect(Place, const Fp8Collect& collect) const override { run_fp8_collect(collect); }
 
   void fp8_update(Place place, const Fp8Update& update) const override {
-    const DefaultFloatMode mode;
-    const Kernels& kernels = *chosen.load()->kernels;
-    int64_t rows = 0;
-    for (int64_t i = 0; i < update.count; ++i) rows += update.quantizers[i].length;
-    const int threads = useful_threads(rows, place.context.threads);
-    for_each_range(update.count, 32, threads, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        const Quantizer& q = update.quantizers[i];
-        const float latest = update.latest(i, q);
-        finish_update(q, latest,
-                      is_usable_amax(latest) ? kernels.roll_history(q.history, q.length) : 0);
-      }
-    });
+    run_fp8_update(chosen.load()->kernels->fp8, place.context.threads, update);
   }
 };
 

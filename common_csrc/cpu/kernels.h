@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "../step/job.h"
+#include "fp8_kernels.h"
 
 namespace twinstep {
 
@@ -14,10 +15,7 @@ struct Kernels {
                     double norm_type);
   void (*scale)(const Entry&, int64_t begin, int64_t end, double factor);
   void (*update)(int rule, const Entry&, int64_t begin, int64_t end, const Decision&);
-  // Returns the amax of the range if it quantizes.
-  float (*fp8_cast)(const Fp8Cast&, int64_t begin, int64_t end);
-  // Moves rows 1 and up down by one, and returns their amax.
-  float (*roll_history)(float* history, int64_t length);
+  Fp8Kernels fp8;
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;

@@ -3,7 +3,16 @@
 
 #include <stdint.h>
 
+#include <algorithm>
+
+#include "../math/norm.h"
+
 namespace twinstep {
+
+inline int useful_threads(int64_t elements, int threads) {
+  constexpr int64_t kElementsPerThread = 8 * kTile;  // less is not worth waking a thread
+  return std::clamp<int64_t>(elements / kElementsPerThread, 1, std::max(threads, 1));
+}
 
 // Runs task(state, i) for every i in [0, count) on up to `threads` threads, the caller among them,
 // in the default floating-point mode. If another thread is using the pool, the caller works alone.

@@ -1,6 +1,7 @@
 // FP8 casts, and the rule of delayed scaling.
 #pragma once
 
+#include "../twinstep_fp8.h"
 #include "formats.h"
 
 namespace twinstep {

@@ -61,7 +61,7 @@ def test_the_arithmetic_includes_nothing_above_it():
     for header in math.rglob("*.h"):
         for name in re.findall(r'#include "(.*)"', header.read_text()):
             path = (header.parent / name).resolve()
-            assert path.is_relative_to(math) or path.name == "twinstep.h", header
+            assert path.is_relative_to(math) or path.match("twinstep*.h"), header
 
 
 def test_no_folder_holds_more_than_14_source_files():

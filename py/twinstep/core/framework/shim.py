@@ -40,7 +40,8 @@ class Shim:
         """Changes with everything that could make an old binary wrong."""
         digest = hashlib.sha256(repr((self.build, self.flags, os.uname().machine)).encode())
         digest.update(self.source.read_bytes())
-        digest.update((_sources() / "common_csrc" / "twinstep.h").read_bytes())
+        for header in sorted((_sources() / "common_csrc").glob("twinstep*.h")):
+            digest.update(header.read_bytes())
         return f"twinstep_{self.framework}_{digest.hexdigest()[:20]}.so"
 
     def path(self) -> Path:

@@ -1,0 +1,44 @@
+// The FP8 part of the C ABI.
+#include "dispatch.h"
+#include "fp8_checks.h"
+
+using namespace twinstep;
+
+ts_status ts_fp8_quantize(const ts_fp8_cast* args, ts_tensor used_scale, ts_tensor history,
+                          ts_tensor spare) {
+  return guarded([&] {
+    const int device = used_scale.device;
+    const Backend& backend = backend_for(device);
+    Fp8Cast cast = checked_cast(*args, device);
+    cast.used_scale = checked_float(used_scale, "used_scale", device);
+    if (history.dtype != TS_ABSENT)
+      cast.record.history = checked_history(history, "history", device);
+    cast.record.spare = checked_scalar<float>(spare, "spare", device, {TS_FLOAT32});
+    check_apart({used_scale, args->codes, args->values, args->scale, history, spare});
+    backend.fp8_cast({device, args->context}, cast);
+  });
+}
+
+ts_status ts_fp8_dequantize(const ts_fp8_cast* args) {
+  return guarded([&] {
+    const int device = args->values.device;
+    const Backend& backend = backend_for(device);
+    const Fp8Cast cast = checked_cast(*args, device);
+    check_apart({args->values, args->codes, args->scale});
+    backend.fp8_cast({device, args->context}, cast);
+  });
+}
+
+ts_status ts_fp8_collect(ts_context context, ts_tensor amaxes, ts_list histories, ts_list spares) {
+  return guarded([&] {
+    const Backend& backend = backend_for(amaxes.device);
+    backend.fp8_collect({amaxes.device, context}, checked_collect(amaxes, histories, spares));
+  });
+}
+
+ts_status ts_fp8_update(const ts_fp8_update_args* args) {
+  return guarded([&] {
+    const Backend& backend = backend_for(args->amaxes.device);
+    backend.fp8_update({args->amaxes.device, args->context}, checked_update(*args));
+  });
+}

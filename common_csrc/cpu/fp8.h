@@ -1,0 +1,63 @@
+// The FP8 calls on a CPU: shares their work out among threads.
+#pragma once
+
+#include <algorithm>
+
+#include "float_mode.h"
+#include "fp8_kernels.h"
+#include "pool.h"
+
+namespace twinstep {
+
+// Calls body(begin, end) over [0, count), in ranges of `grain`.
+template <class Body>
+void for_each_range(int64_t count, int64_t grain, int threads, Body body) {
+  parallel_for(threads, (count + grain - 1) / grain,
+               [&](int64_t task) { body(task * grain, std::min((task + 1) * grain, count)); });
+}
+
+// Floats that are not negative are ordered as their bits are. `cell` may be null.
+inline void record_amax(float* cell, float amax) {
+  if (cell == nullptr || amax == 0) return;
+  float seen;
+  __atomic_load(cell, &seen, __ATOMIC_RELAXED);
+  while (bit_cast<int32_t>(seen) < bit_cast<int32_t>(amax) &&
+         !__atomic_compare_exchange(cell, &seen, &amax, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+}
+
+inline void run_fp8_cast(const Fp8Kernels& kernels, int most_threads, const Fp8Cast& cast) {
+  const DefaultFloatMode mode;
+  if (cast.quantizes()) *cast.used_scale = *cast.scale;
+  const int threads = useful_threads(cast.numel, most_threads);
+  const int64_t grain = std::clamp<int64_t>(tiles_in(cast.numel) / threads / 8, 1, 128) * kTile;
+  for_each_range(cast.numel, grain, threads, [&](int64_t begin, int64_t end) {
+    const float amax = kernels.fp8_cast(cast, begin, end);
+    record_amax(cast.record.history, amax);
+    record_amax(cast.record.spare, amax);
+  });
+}
+
+inline void run_fp8_collect(const Fp8Collect& collect) {
+  const DefaultFloatMode mode;
+  for (int64_t i = 0; i < collect.count; ++i) {
+    collect.amaxes[i] = collect_amax(collect.records[i]);
+  }
+}
+
+inline void run_fp8_update(const Fp8Kernels& kernels, int most_threads, const Fp8Update& update) {
+  const DefaultFloatMode mode;
+  int64_t rows = 0;
+  for (int64_t i = 0; i < update.count; ++i) rows += update.quantizers[i].length;
+  const int threads = useful_threads(rows, most_threads);
+  for_each_range(update.count, 32, threads, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const Quantizer& q = update.quantizers[i];
+      const float latest = update.latest(i, q);
+      finish_update(q, latest,
+                    is_usable_amax(latest) ? kernels.roll_history(q.history, q.length) : 0);
+    }
+  });
+}
+
+}  // namespace twinstep
