@@ -28,6 +28,8 @@ DEVICE_FLAGS = [
 ]
 # On x86, GCC interleaves the independent vectors of a loop only when told to. Clang always does.
 KERNEL_FLAGS = ["-fschedule-insns", "-fsched-pressure"]
+# With AVX2's few registers, GCC would rebuild constants inside a loop. This makes it load them.
+AVX2_FLAGS = ["-mtune-ctrl=^inter_unit_moves_to_vec"]
 PORTABLE = {"portable": ["-DTS_VECTOR_BYTES=16"]}
 X86 = {
     "avx2": ["-DTS_VECTOR_BYTES=32", "-mavx2", "-mf16c"],
@@ -121,6 +123,7 @@ class BuildCore(build_ext):
             targets = cuda_targets(requested, [int(n) for n in known])
             codes = [f"-gencode=arch={t.replace('sm', 'compute')},code={t}" for t in targets]
             commands["cuda"] = [nvcc, *DEVICE_FLAGS, *codes, str(SOURCE / "cuda/backend.cu")]
+            commands["pinned"] = [nvcc, *DEVICE_FLAGS, codes[0], str(SOURCE / "cuda/pinned.cu")]
             version = re.findall(r"release ([\d.]+)", output_of(nvcc, "--version"))[0]
             defines = [f'-DTS_WITH_CUDA="CUDA {version} for {" ".join(targets)}"']
             # nvcc may be a wrapper script, so it is asked where its libraries are.
@@ -132,14 +135,15 @@ class BuildCore(build_ext):
 
         includes = [f"-isystem{folder}" for folder in [pybind11_include(), *self.include_dirs]]
         commands["module"] = [*host, *defines, *includes, str(SOURCE / "python/module.cc")]
-        for name in ("api", "fp8_api"):
+        for name in ("api", "state_api", "fp8_api"):
             commands[name] = [*host, *defines, str(SOURCE / f"abi/{name}.cc")]
         for name in ("backend", "pool"):
             commands[name] = [*host, str(SOURCE / f"cpu/{name}.cc")]
         scheduling = [] if "clang" in output_of(*compiler, "--version") else KERNEL_FLAGS
         for name, flags in (PORTABLE | X86 if platform.machine() == "x86_64" else PORTABLE).items():
             table = f"-DTS_KERNELS={name}_kernels"
-            commands[name] = [*host, *scheduling, table, *flags, str(SOURCE / "cpu/kernels.cc")]
+            tuning = scheduling + AVX2_FLAGS * (name == "avx2" and bool(scheduling))
+            commands[name] = [*host, *tuning, table, *flags, str(SOURCE / "cpu/kernels.cc")]
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(self.compile, commands, commands.values()))

@@ -1,7 +1,7 @@
 // The C ABI of the shared source. The framework bindings call nothing else.
 //
-// Every function checks all of its arguments before it writes anything, never throws, and never
-// waits for a GPU. It runs on the device of its first tensor.
+// Every function checks all of its arguments before it writes anything, and never throws. One
+// that takes tensors runs on the device of the first, and never waits for a GPU.
 #pragma once
 
 #include <stdint.h>
@@ -75,6 +75,7 @@ typedef enum { TS_NO_MASTER, TS_FULL_MASTER, TS_REMAINDER, TS_STOCHASTIC } ts_ma
 
 // One row of the int64 `plan`: what the caller believes of a weight, and where its state lies.
 // A `*_buffer` indexes ts_step_args.buffers, and the matching `*_offset` counts its elements.
+// Moments in a uint8 buffer are packed (math/packed.h), and take ts_packed_bytes().
 typedef struct {
   int64_t slot, row, scope;
   int64_t numel, weight_dtype, grad_dtype, master;
@@ -103,7 +104,7 @@ typedef struct {
 typedef struct {
   ts_pass pass;
   ts_list weights;
-  ts_list buffers;
+  ts_list buffers;      // on the device, or in pinned host memory
   ts_list rates;        // empty, or for each row a scalar that multiplies lr, or an empty tensor
   ts_tensor plan;       // on the host
   ts_tensor settings;   // on the host
@@ -154,6 +155,21 @@ TS_EXPORT ts_status ts_update_scale(ts_context context, ts_tensor state, ts_tens
 // target[:, column:column + width] = values, for 8-byte matrices, with `values` on the host.
 TS_EXPORT ts_status ts_write(ts_context context, ts_tensor target, ts_tensor values,
                              int64_t column);
+
+// The size of the packed state of one tensor that has so many of its rule's arrays.
+TS_EXPORT int64_t ts_packed_bytes(int64_t numel, int64_t arrays);
+// Packs a tensor's arrays of state, which are float32, bfloat16 or float16.
+TS_EXPORT ts_status ts_pack(ts_context context, ts_tensor packed, ts_list arrays, int64_t rule);
+// Writes the bfloat16 values of array `which`, of the `arrays` that are packed.
+TS_EXPORT ts_status ts_unpack(ts_context context, ts_tensor values, ts_tensor packed, int64_t rule,
+                              int64_t arrays, int64_t which);
+
+// Pinned host memory for a GPU's state. These three are the only functions that wait or allocate.
+// The memory holds zeros, and `*memory` is null if there is too little.
+TS_EXPORT ts_status ts_pin(int32_t device, int64_t bytes, void** memory);
+// Frees it, once the device has finished all that was launched on it.
+TS_EXPORT ts_status ts_unpin(int32_t device, void* memory);
+TS_EXPORT ts_status ts_wait(int32_t device);
 
 // Why this thread's last call did not return TS_OK.
 TS_EXPORT const char* ts_last_error(void);

@@ -230,6 +230,19 @@ void Step(Tensor& workspace, const Tensors& grads, const Tensor& sums, const Ten
   });
 }
 
+void Pack(Tensor& packed, const Tensors& arrays, const Numbers& numbers) {
+  guarded([&] {
+    check(ts_pack(Call(packed, numbers, 1).context(), view(packed), Views(arrays), numbers[0]));
+  });
+}
+
+void Unpack(Tensor& values, const Tensor& packed, const Numbers& numbers) {
+  guarded([&] {
+    const ts_context context = Call(values, numbers, 3).context();
+    check(ts_unpack(context, view(values), view(packed), numbers[0], numbers[1], numbers[2]));
+  });
+}
+
 void UpdateScale(Tensor& state, const Tensor& scale, const OptionalTensor& notice,
                  const Numbers& numbers) {
   guarded([&] {
@@ -306,6 +319,8 @@ TS_BUILD_OP(unscale, Unscale, "Workspace", paddle::Vec("Grads"), "Sums", "Norms"
       paddle::Optional("Present")
 TS_BUILD_OP(step, Step<true>, "Workspace", TS_STEP_INPUTS);
 TS_BUILD_OP(adam, Step<false>, "Workspace", TS_STEP_INPUTS);
+TS_BUILD_OP(pack, Pack, "Packed", paddle::Vec("Arrays"));
+TS_BUILD_OP(unpack, Unpack, "Values", "Packed");
 TS_BUILD_OP(update_scale, UpdateScale, "State", "Scale", paddle::Optional("Notice"));
 TS_BUILD_OP(write, Write, "Target", "Values");
 TS_BUILD_OP(fp8_quantize, Fp8Quantize, "UsedScale", "Codes", "Values", "Scale",

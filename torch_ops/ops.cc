@@ -172,6 +172,15 @@ struct Step {
   }
 };
 
+void pack(const Tensor& packed, TensorList arrays, int64_t rule, int64_t threads) {
+  check(ts_pack(context(packed, threads), view(packed), Views(arrays), rule));
+}
+
+void unpack(const Tensor& values, const Tensor& packed, int64_t rule, int64_t arrays, int64_t which,
+            int64_t threads) {
+  check(ts_unpack(context(values, threads), view(values), view(packed), rule, arrays, which));
+}
+
 void update_scale(const Tensor& state, const Tensor& scale, const OptionalTensor& notice,
                   int64_t threads) {
   check(ts_update_scale(context(state, threads), view(state), view(scale), view(notice)));
@@ -296,6 +305,9 @@ TORCH_LIBRARY(twinstep, library) {
          TORCH_FN(Step<int64_t>::run));
   define(library, "adam", step_tensors + "int scopes, int stamp, int seed, int phases",
          TORCH_FN(Step<>::run));
+  define(library, "pack", "Tensor(a!) packed, Tensor[] arrays, int rule", TORCH_FN(pack));
+  define(library, "unpack", "Tensor(a!) values, Tensor packed, int rule, int arrays, int which",
+         TORCH_FN(unpack));
   define(library, "update_scale", "Tensor(a!) state, Tensor(b!) scale, Tensor(c!)? notice",
          TORCH_FN(update_scale));
   define(library, "write", "Tensor(a!) target, Tensor values, int column", TORCH_FN(write_columns));

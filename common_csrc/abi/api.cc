@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "dispatch.h"
+#include "state_checks.h"
 
 namespace twinstep {
 namespace {
@@ -120,67 +121,6 @@ void add_rows(JobBuilder& builder, const ts_step_args& args) {
   }
 }
 
-// The place that a plan gives for some state. One outside the buffers is refused.
-struct Region {
-  void* data;
-  int dtype;
-
-  Region(ts_list buffers, int64_t index, int64_t offset, int64_t length, int64_t align, Name name) {
-    if (index < 0 || index >= buffers.size || offset < 0 ||
-        offset > buffers.items[index].numel - length) {
-      refuse(name, " puts state outside the buffers");
-    }
-    dtype = buffers.items[index].dtype;
-    data = static_cast<char*>(buffers.items[index].data) + offset * size_of(dtype);
-    if (length != 0 && reinterpret_cast<uintptr_t>(data) & (align - 1)) {
-      refuse(name, " puts state at an address that is not aligned to ", align, " bytes");
-    }
-  }
-};
-
-void bind_state(Entry& entry, const ts_plan_row& plan, int arrays, ts_list buffers, Name name) {
-  const bool half = size_of(plan.weight_dtype) == 2;
-  const bool known_master = plan.master == TS_NO_MASTER ||
-                            (plan.master == TS_FULL_MASTER && half) ||
-                            ((plan.master == TS_REMAINDER || plan.master == TS_STOCHASTIC) &&
-                             plan.weight_dtype == TS_BFLOAT16);
-  if (!known_master)
-    refuse(name, " asks for a master that ", dtype_name(plan.weight_dtype), " lacks");
-
-  const Region header(buffers, plan.header_buffer, plan.header_offset, TS_HEADER_WORDS, 8, name);
-  bool fits = header.dtype == TS_INT64;
-  const bool is_double = plan.weight_dtype == TS_FLOAT64;
-  entry.format.moments = is_double ? TS_FLOAT64 : TS_FLOAT32;
-  if (arrays != 0) {
-    const Region moments(buffers, plan.moments_buffer, plan.moments_offset,
-                         arrays * padded(plan.numel), 16, name);
-    fits = fits &&
-           (moments.dtype == entry.format.moments || (moments.dtype == TS_BFLOAT16 && !is_double));
-    entry.moments = moments.data;
-    entry.format.moments = moments.dtype;
-  }
-  if (master_bytes(plan.master) != 0) {
-    const Region master(buffers, plan.master_buffer, plan.master_offset, plan.numel, 16, name);
-    fits = fits && master.dtype == (plan.master == TS_FULL_MASTER ? TS_FLOAT32 : TS_INT16);
-    entry.master = master.data;
-  }
-  if (!fits) refuse(name, " puts state in a buffer of the wrong dtype");
-  entry.header = static_cast<Header*>(header.data);
-  entry.format.weight = plan.weight_dtype;
-  entry.format.master = plan.master;
-  entry.format.arrays = arrays;
-}
-
-void check_arrays(const ts_plan_row& plan, int code, Name name) {
-  Rules::visit(code, [&](auto rule) {
-    using Rule = decltype(rule);
-    if (plan.arrays < Rule::kFewestArrays || plan.arrays > kArraysOf<Rule>) {
-      refuse(name, " has ", plan.arrays, " arrays of state, but ", Rule::kName, " takes from ",
-             Rule::kFewestArrays, " to ", kArraysOf<Rule>);
-    }
-  });
-}
-
 // Translates the shorter plan that ts_adam takes.
 std::vector<ts_plan_row> plan_of_adam(const ts_tensor& plan) {
   struct ShortRow {
@@ -201,10 +141,8 @@ void bind_weights(JobBuilder& builder, const ts_step_args& args, const ts_plan_r
     refuse("got ", args.weights.size, " weights and ", args.pass.grads.size, " grads for ", count,
            " rows of the plan");
   }
-  for (int64_t i = 0; i < args.buffers.size; ++i) {
-    check_tensor(args.buffers.items[i], {"buffers", i}, builder.device,
-                 {TS_FLOAT32, TS_INT64, TS_BFLOAT16, TS_FLOAT64, TS_INT16});
-  }
+  const ts_list buffers =
+      reachable_buffers(args.buffers, backend_for(builder.device), builder.device);
   const auto below = [](int64_t index, int64_t size) { return index >= 0 && index < size; };
   for (int64_t i = 0; i < count; ++i) {
     const ts_tensor &weight = args.weights.items[i], &grad = args.pass.grads.items[i];
@@ -235,8 +173,8 @@ void bind_weights(JobBuilder& builder, const ts_step_args& args, const ts_plan_r
     entry.origin = plan.origin;
     entry.counted = plan.counted != 0;
     entry.l1 = plan.l1 != 0;
-    check_arrays(plan, builder.job.rule, {"plan", i});
-    bind_state(entry, plan, plan.arrays, args.buffers, {"plan", i});
+    check_arrays(plan.arrays, builder.job.rule, {"plan", i});
+    bind_state(entry, plan, plan.arrays, buffers, {"plan", i});
   }
   check_disjoint(args.weights, "weights");
 }
@@ -310,7 +248,7 @@ ts_status ts_unscale(const ts_pass* pass, ts_tensor scale, ts_tensor verdict) {
 
 ts_status ts_step(const ts_step_args* args, int64_t code) {
   return guarded([&] {
-    if (code < 0 || code >= Rules::kCount) refuse("unknown update rule ", code);
+    check_rule(code);
     const auto [plan, count] = checked_rows<ts_plan_row>(args->plan, "plan", TS_INT64);
     run_step(*args, code, plan, count);
   });

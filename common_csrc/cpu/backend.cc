@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "../step/decide.h"
+#include "../step/packed_element.h"
 #include "float_mode.h"
 #include "fp8.h"
 #include "kernels.h"
@@ -166,6 +167,20 @@ class CpuBackend final : public Backend {
       memmove(w.target + row * w.pitch, w.values + row * w.width, w.width * 8);
     }
   }
+
+  void repack(Place place, const Repack& job) const override {
+    const DefaultFloatMode mode;
+    const int threads = useful_threads(job.numel, place.context.threads);
+    twinstep::for_each_range(job.numel, 32 * kTile, threads, [&](int64_t begin, int64_t end) {
+      Rules::visit(job.rule, [&](auto rule) {
+        for (int64_t i = begin; i < end; i += kPackedBlock) {
+          repack_from<decltype(rule), InThread<kPackedBlock>>(job, i);
+        }
+      });
+    });
+  }
+
+  const PinnedMemory* pinned_memory() const override { return nullptr; }
 
   void fp8_cast(Place place, const Fp8Cast& cast) const override {
     run_fp8_cast(chosen.load()->kernels->fp8, place.context.threads, cast);

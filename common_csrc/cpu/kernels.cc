@@ -3,8 +3,8 @@
 #include "kernels.h"
 
 #include "fp8_loops.h"
+#include "loops/update.h"
 #include "prefetch.h"
-#include "update.h"
 #include "vector.h"
 
 namespace twinstep {

@@ -96,7 +96,12 @@ TS_INLINE Doubles to_doubles(Floats x, int half) {
 
 #endif
 
-#if defined(TS_AVX2)
+#if defined(TS_AVX512)
+
+TS_INLINE Words widen(Bytes x) { return Words(_mm512_cvtepu8_epi32(__m128i(x))); }
+TS_INLINE Bytes to_bytes(Words x) { return Bytes(_mm512_cvtepi32_epi8(__m512i(x))); }
+
+#elif defined(TS_AVX2)
 
 TS_INLINE Words widen(Bytes x) {
   return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bit_cast<int64_t>(x))));

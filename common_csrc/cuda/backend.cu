@@ -6,7 +6,8 @@
 
 #include "decide.cuh"
 #include "fp8.cuh"
-#include "update.cuh"
+#include "pinned.h"
+#include "update_packed.cuh"
 #include "upload.cuh"
 
 namespace twinstep {
@@ -60,9 +61,15 @@ class CudaBackend final : public Backend {
     });
     if (!job.runs(TS_APPLY)) return;
     if (job.action == Action::kStep) {
+      const int64_t packed = std::count_if(on_host.entries, on_host.entries + job.entry_count,
+                                           [](const Entry& e) { return is_packed(e.format); });
+      const auto launch = [&](auto kernel) {
+        launcher.launch("launch the update kernel", kernel, tile_blocks, kTileThreads, job);
+      };
       Rules::visit(job.rule, [&](auto rule) {
-        launcher.launch("launch the update kernel", update_kernel_for<decltype(rule)>(on_host),
-                        tile_blocks, kTileThreads, job);
+        using Rule = decltype(rule);
+        if (packed > 0) launch(update_packed_kernel_for<Rule>(on_host));
+        if (packed == 0 || packed < job.entry_count) launch(update_kernel_for<Rule>(on_host));
       });
     } else {
       launcher.launch("launch the clip kernel", clip_kernel, tile_blocks, kTileThreads, job);
@@ -76,6 +83,16 @@ class CudaBackend final : public Backend {
   }
 
   void write(Place place, const Write& write) const override { upload(Launcher(place), write); }
+
+  void repack(Place place, const Repack& job) const override {
+    const Launcher launcher(place);
+    Rules::visit(job.rule, [&](auto rule) {
+      launcher.launch("launch the packing kernel", repack_kernel<decltype(rule)>,
+                      blocks_for(packed_rows_in(job.numel), kTileThreads), kTileThreads, job);
+    });
+  }
+
+  const PinnedMemory* pinned_memory() const override { return &cuda_pinned_memory(); }
 
   void fp8_cast(Place place, const Fp8Cast& cast) const override {
     launch_cast(Launcher(place), cast);

@@ -1,4 +1,4 @@
-// Every call that the back end makes to the CUDA runtime. None of them waits, allocates or copies.
+// Every call that an operator makes to the CUDA runtime. None of them waits, allocates or copies.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kTileThreads, 1) update_kernel(const __grid_co
     const Tile tile = find_tile(job, index);
     const Entry& entry = job.entries[tile.index];
     const Decision& decision = job.decisions[tile.index];
-    if (!decision.active) return;
+    if (!decision.active || is_packed(entry.format)) return;
     const int done = step_tile<Rule, Formats>(entry, tile, decision);
 #pragma unroll 1
     for (int i = done + lane(); i < tile.count; i += kWarp) {
@@ -90,15 +90,19 @@ __global__ void __launch_bounds__(kTileThreads, 1) update_kernel(const __grid_co
   });
 }
 
-// `job` is the host's, since its entries are read here.
+// Whether the formats include those of all entries that are packed, or of all that are not. `job`
+// is the host's, since its entries are read here.
+template <class Formats>
+bool all_in(const Job& job, bool packed) {
+  return std::all_of(job.entries, job.entries + job.entry_count, [&](const Entry& e) {
+    return is_packed(e.format) != packed || Formats::contains(e.format);
+  });
+}
+
 template <class Rule>
 auto update_kernel_for(const Job& job) {
-  const auto all_in = [&](auto formats) {
-    return std::all_of(job.entries, job.entries + job.entry_count,
-                       [&](const Entry& e) { return formats.contains(e.format); });
-  };
-  if (all_in(OnlyFloat32<Rule>{})) return update_kernel<Rule, OnlyFloat32<Rule>>;
-  if (all_in(CommonFormats<Rule>{})) return update_kernel<Rule, CommonFormats<Rule>>;
+  if (all_in<OnlyFloat32<Rule>>(job, false)) return update_kernel<Rule, OnlyFloat32<Rule>>;
+  if (all_in<CommonFormats<Rule>>(job, false)) return update_kernel<Rule, CommonFormats<Rule>>;
   return update_kernel<Rule, Any>;
 }
 

@@ -14,6 +14,9 @@ struct Format {
   uint8_t arrays : 4;             // how many of the rule's arrays the tensor has
 };
 
+// Whether the rule's arrays are 8-bit codes (math/packed.h).
+TS_INLINE bool is_packed(Format format) { return format.moments == TS_UINT8; }
+
 // The size of an element of the master array, or 0 if there is no such array.
 TS_INLINE constexpr int master_bytes(int master) {
   return master == TS_FULL_MASTER ? 4 : master == TS_REMAINDER ? 2 : 0;
@@ -31,13 +34,13 @@ struct KnownFormat {
   }
 };
 
-// Whether every array of the format is known to have 16-bit elements.
+// Whether every array of the format is known to have 16-bit elements, or to be packed.
 template <class F>
 constexpr bool kAll16Bit = false;
 
-template <int Arrays, int Master>
-constexpr bool kAll16Bit<KnownFormat<Arrays, TS_BFLOAT16, Master, TS_BFLOAT16>> =
-    Master != TS_FULL_MASTER;
+template <int Arrays, int Master, int Moments>
+constexpr bool kAll16Bit<KnownFormat<Arrays, TS_BFLOAT16, Master, Moments>> =
+    Master != TS_FULL_MASTER && Moments != TS_FLOAT32;
 
 // Formats that each get a loop of their own.
 template <class... Known>
@@ -45,11 +48,13 @@ struct FormatSet {
   template <class... More>
   using With = FormatSet<Known..., More...>;
 
-  static TS_INLINE bool contains(Format format) { return (Known::matches(format) || ...); }
+  static TS_INLINE bool contains([[maybe_unused]] Format format) {
+    return (Known::matches(format) || ...);
+  }
 
   // Calls `visitor` with the KnownFormat that matches, and returns whether one did.
   template <class Visitor>
-  static TS_INLINE bool visit(Format format, Visitor visitor) {
+  static TS_INLINE bool visit([[maybe_unused]] Format format, [[maybe_unused]] Visitor visitor) {
     return ((Known::matches(format) && (visitor(Known{}), true)) || ...);
   }
 };
@@ -71,6 +76,16 @@ using CommonFormats = std::conditional_t<
                                   KnownFormat<0, TS_BFLOAT16, TS_FULL_MASTER, TS_FLOAT32>,
                                   KnownFormat<0, TS_FLOAT16, TS_FULL_MASTER, TS_FLOAT32>>,
     Usual>;
+
+// The same for packed state, where only a costly rule has time to gain.
+template <class Rule, int Arrays = Rule::kUsualArrays>
+using CommonPackedFormats =
+    std::conditional_t<Rule::kCostly,
+                       FormatSet<KnownFormat<Arrays, TS_FLOAT32, TS_NO_MASTER, TS_UINT8>,
+                                 KnownFormat<Arrays, TS_BFLOAT16, TS_FULL_MASTER, TS_UINT8>,
+                                 KnownFormat<Arrays, TS_BFLOAT16, TS_REMAINDER, TS_UINT8>,
+                                 KnownFormat<Arrays, TS_BFLOAT16, TS_STOCHASTIC, TS_UINT8>>,
+                       FormatSet<>>;
 
 template <int Dtype>
 struct KnownDtype {

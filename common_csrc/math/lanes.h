@@ -18,6 +18,13 @@
 #define TS_INLINE_LAMBDA __attribute__((always_inline))
 #endif
 
+// A GPU keeps an array in registers only if every index is a constant.
+#ifdef __CUDA_ARCH__
+#define TS_UNROLL_ON_DEVICE _Pragma("unroll")
+#else
+#define TS_UNROLL_ON_DEVICE
+#endif
+
 namespace twinstep {
 
 template <class To, class From>

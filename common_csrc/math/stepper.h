@@ -86,18 +86,30 @@ struct Stepper {
   // risk: the rule's, plus the square of the new weight, and with a remainder that of the old too.
   template <class F>
   TS_INLINE Real step(Stored<Bits>& s, Real g, F format, Bits index) const {
-    const Real weight = read_weight(s, format);
     Real state[kMostArrays] = {};
     for_each_array<Rule>(format.arrays, [&](int a) TS_INLINE_LAMBDA {
       state[a] = decode<L>(s.state[a], format.moments);
     });
+    const Real risk = advance(s, state, g, format, index);
+    write_state(s, state, format, index);
+    return risk;
+  }
+
+  // The same, for a caller that decodes and encodes the rule's arrays itself.
+  template <class F>
+  TS_INLINE Real advance(Stored<Bits>& s, Real* state, Real g, F format, Bits index) const {
+    const Real weight = read_weight(s, format);
     g = regularized(g, weight);
     const Real update = Rule::template update<L>(state, format.arrays, g, terms);
     const Real next = next_weight(weight, update, largest_finite(format.weight));
-    write_state(s, state, format, index);
     write_weight(s, next, format, index);
     const Real risk = Rule::risk(state, format.arrays, g) + next * next;
     return format.master == TS_REMAINDER ? risk + weight * weight : risk;
+  }
+
+  // The random bits with which the rule's arrays are rounded.
+  TS_INLINE Bits random_for_state(Bits index) const {
+    return random_bits(index, static_cast<uint32_t>(key));
   }
 
  private:
@@ -142,7 +154,7 @@ struct Stepper {
                              [[maybe_unused]] Bits index) const {
     if constexpr (!kIsDouble<L>) {
       if (format.moments == TS_BFLOAT16) {
-        const Bits random = random_bits(index, static_cast<uint32_t>(key));
+        const Bits random = random_for_state(index);
         return for_each_array<Rule>(format.arrays, [&](int a) TS_INLINE_LAMBDA {
           s.state[a] = to_bfloat16<L>(state[a], a == 0 ? random & 0xffffu : random >> 16);
         });

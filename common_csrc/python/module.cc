@@ -12,6 +12,20 @@
 
 namespace py = pybind11;
 
+namespace {
+
+void check(ts_status status) {
+  if (status != TS_OK) throw std::runtime_error(std::string("twinstep: ") + ts_last_error());
+}
+
+uintptr_t pin(int device, int64_t bytes) {
+  void* memory = nullptr;
+  check(ts_pin(device, bytes, &memory));
+  return reinterpret_cast<uintptr_t>(memory);
+}
+
+}  // namespace
+
 PYBIND11_MODULE(_core, m) {
 #ifdef TS_WITH_CUDA
   m.attr("CUDA_BUILD") = TS_WITH_CUDA;
@@ -34,6 +48,7 @@ PYBIND11_MODULE(_core, m) {
   m.attr("MEASURE") = int{TS_MEASURE};
   m.attr("DECIDE") = int{TS_DECIDE};
   m.attr("APPLY") = int{TS_APPLY};
+  m.attr("HOST") = int{TS_HOST};
   m.attr("STATE_ALIGN") = int{TS_STATE_ALIGN};
   m.attr("HEADER_WORDS") = int{TS_HEADER_WORDS};
   m.attr("SKIP_STREAK") = int{TS_SKIP_STREAK};
@@ -54,6 +69,16 @@ PYBIND11_MODULE(_core, m) {
                            {"results", int(Check::kResults)}};
 
   m.def("workspace_words", ts_workspace_words);
+  m.def("packed_bytes", ts_packed_bytes);
+  const py::call_guard<py::gil_scoped_release> may_take_long;
+  m.def("pin", pin, may_take_long);
+  m.def(
+      "unpin",
+      [](int device, uintptr_t address) {
+        check(ts_unpin(device, reinterpret_cast<void*>(address)));
+      },
+      may_take_long);
+  m.def("wait", [](int device) { check(ts_wait(device)); }, may_take_long);
   m.def("shape_code", [](const std::vector<int64_t>& shape) {
     return ts_shape_code(shape.data(), shape.size());
   });

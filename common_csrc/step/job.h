@@ -117,9 +117,36 @@ struct Write {
   int64_t rows, width, pitch;
 };
 
+// Turns a rule's arrays into packed state, or packed state into bfloat16 arrays.
+struct Repack {
+  uint8_t* packed;
+  void* arrays[kMostArrays];  // null for one that is not to be unpacked
+  int32_t dtypes[kMostArrays];
+  int32_t rule, count;
+  int64_t numel;
+  bool packs;
+
+  TS_INLINE PackedLayout layout() const { return {numel, count}; }
+};
+
 struct Place {
   int device;
   ts_context context;
+};
+
+// Host memory that a GPU's kernels read and write across the bus.
+class PinnedMemory {
+ public:
+  // Returns null if there is too little.
+  virtual void* allocate(int device, int64_t bytes) const = 0;
+  virtual void release(int device, void* memory) const = 0;
+  // Returns once all that has been launched on the device has finished.
+  virtual void wait(int device) const = 0;
+  // Returns the address at which kernels reach these bytes, or null if they are not pinned.
+  virtual void* reach(int device, void* memory, int64_t bytes) const = 0;
+
+ protected:
+  ~PinnedMemory() = default;
 };
 
 // Back ends report a failure of the device by throwing.
@@ -128,6 +155,9 @@ class Backend {
   virtual void run(Place place, const Job& job) const = 0;
   virtual void update_scale(Place place, const ScaleUpdate& update) const = 0;
   virtual void write(Place place, const Write& write) const = 0;
+  virtual void repack(Place place, const Repack& repack) const = 0;
+  // Null for a back end that runs on the host.
+  virtual const PinnedMemory* pinned_memory() const = 0;
   virtual void fp8_cast(Place place, const Fp8Cast& cast) const = 0;
   virtual void fp8_collect(Place place, const Fp8Collect& collect) const = 0;
   virtual void fp8_update(Place place, const Fp8Update& update) const = 0;

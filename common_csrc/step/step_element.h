@@ -42,15 +42,18 @@ TS_INLINE void step_float_element(const Entry& e, const Decision& d, int64_t i) 
   step_with_gradient<Rule, Scalar<float>>(e, d, i, gradient_at<Rule, Scalar<float>>(e, d, i));
 }
 
+// A finite float64 gradient must not become infinite on its way to float32.
+TS_INLINE float narrowed_gradient(double g) {
+  return static_cast<float>(is_finite(g) ? clamp_magnitude(g, largest_finite(TS_FLOAT32)) : g);
+}
+
 // The gradient is unscaled and clipped in its own precision, and the rule runs in the weight's.
 template <class Rule>
 TS_INLINE void step_element(const Entry& e, const Decision& d, int64_t i) {
-  double g = e.format.grad == TS_FLOAT64 ? gradient_at<Rule, Scalar<double>>(e, d, i)
-                                         : gradient_at<Rule, Scalar<float>>(e, d, i);
+  const double g = e.format.grad == TS_FLOAT64 ? gradient_at<Rule, Scalar<double>>(e, d, i)
+                                               : gradient_at<Rule, Scalar<float>>(e, d, i);
   if (e.format.weight == TS_FLOAT64) return step_with_gradient<Rule, Scalar<double>>(e, d, i, g);
-  // A finite float64 gradient must not become infinite on its way to float32.
-  if (is_finite(g)) g = clamp_magnitude(g, largest_finite(TS_FLOAT32));
-  step_with_gradient<Rule, Scalar<float>>(e, d, i, static_cast<float>(g));
+  step_with_gradient<Rule, Scalar<float>>(e, d, i, narrowed_gradient(g));
 }
 
 }  // namespace twinstep

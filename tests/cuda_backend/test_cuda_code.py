@@ -16,9 +16,9 @@ from helpers import ROOT, missing, need_tool
 from twinstep import _core
 
 # The kernels that stream tensors, and those on the way from a gradient to a weight.
-HOT = re.compile(r"update_kernelI|clip_kernel|measure_kernel.*L2Norm")
+HOT = re.compile(r"update_(packed_)?kernelI|clip_kernel|measure_kernel.*L2Norm")
 ON_UPDATE_PATH = re.compile(rf"{HOT.pattern}|decide_kernel.*L2Norm|update_scale_kernel")
-HOT_COUNT = 3 * len(_core.RULES) + 2
+HOT_COUNT = 4 * len(_core.RULES) + 3  # Adam has a second kernel for packed state
 
 
 @functools.cache

@@ -15,6 +15,10 @@ struct EmulatorSettings {
   int64_t skip_barriers = 0;      // to prove that the tests would notice a missing one
   int64_t only_outer_blocks = 0;  // if not 0, this many blocks run at each end of a grid
   int64_t selected_devices = 0;  // a bit for each device that was selected, which creates a context
+  int64_t pinnable_bytes = int64_t{1} << 40;  // what is left; allocating and freeing change it
+  int64_t pinned_pieces = 0;
+  int64_t lags = 0;   // if not 0, launches run only once the host waits for them
+  int64_t waits = 0;  // how often it has
 };
 
 struct EmulatorLaunch {

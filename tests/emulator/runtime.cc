@@ -1,8 +1,10 @@
 // The runtime calls that the launchers make, with the errors that the real ones give.
+#include <cuda_runtime_api.h>
 #include <dlfcn.h>
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <vector>
 
@@ -22,6 +24,8 @@ struct Node {
 EmulatorSettings settings;
 std::deque<EmulatorLaunch> launch_log;
 std::vector<std::vector<Node>> graphs;
+std::deque<Node> lagging;
+std::map<void*, size_t> pinned;
 bool capturing = false;
 cudaError_t last_error = cudaSuccess;
 
@@ -33,6 +37,11 @@ bool run(const Node& node) {
   const twinstep::DefaultFloatMode mode;          // a GPU does not have the host's
   if (settings.seed != 0) settings.seed += 1000;  // another order for each launch
   return emulator::run_grid(node.config, node.thread, settings);
+}
+
+bool finish_lagging() {
+  const std::deque<Node> nodes = std::exchange(lagging, {});
+  return std::all_of(nodes.begin(), nodes.end(), run);
 }
 
 // A context is its device's number plus 1, so that null is no context.
@@ -47,7 +56,7 @@ cudaError_t set_context(void* context) {
 }
 
 // Gives the CUDA back end the device and stream that a GPU tensor would have brought.
-class PretendGpu final : public twinstep::Backend {
+class PretendGpu final : public twinstep::Backend, twinstep::PinnedMemory {
   void run(Place, const twinstep::Job& job) const override { forward(&Backend::run, job); }
   void update_scale(Place, const twinstep::ScaleUpdate& update) const override {
     forward(&Backend::update_scale, update);
@@ -55,6 +64,22 @@ class PretendGpu final : public twinstep::Backend {
   void write(Place, const twinstep::Write& write) const override {
     forward(&Backend::write, write);
   }
+  void repack(Place, const twinstep::Repack& job) const override {
+    forward(&Backend::repack, job);
+    finish_lagging();  // Every tensor is the host's here, so the caller may read them at once.
+  }
+
+  const PinnedMemory* pinned_memory() const override { return this; }
+  void* allocate(int, int64_t bytes) const override {
+    return memory().allocate(settings.tensor_device, bytes);
+  }
+  void release(int, void* piece) const override { memory().release(settings.tensor_device, piece); }
+  void wait(int) const override { memory().wait(settings.tensor_device); }
+  void* reach(int, void* piece, int64_t bytes) const override {
+    return memory().reach(settings.tensor_device, piece, bytes);
+  }
+  static const PinnedMemory& memory() { return *twinstep::cuda_backend().pinned_memory(); }
+
   void fp8_cast(Place, const twinstep::Fp8Cast& cast) const override {
     forward(&Backend::fp8_cast, cast);
   }
@@ -114,6 +139,29 @@ cudaError_t cudaHostGetDevicePointer(void** address, void* host, unsigned) {
   return cudaSuccess;
 }
 
+cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
+  if (int64_t(bytes) > settings.pinnable_bytes) return fail(cudaErrorMemoryAllocation);
+  *memory = memset(aligned_alloc(256, (bytes + 255) / 256 * 256), 0xff, bytes);
+  pinned[*memory] = bytes;
+  settings.pinnable_bytes -= bytes;
+  ++settings.pinned_pieces;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void* memory) {
+  if (!pinned.count(memory) || !lagging.empty()) return fail(cudaErrorInvalidValue);
+  settings.pinnable_bytes += pinned.extract(memory).mapped();
+  --settings.pinned_pieces;
+  free(memory);
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  if (capturing) return fail(cudaErrorStreamCaptureUnsupported);
+  ++settings.waits;
+  return finish_lagging() ? cudaSuccess : fail(cudaErrorLaunchFailure);
+}
+
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 
 const char* cudaGetErrorString(cudaError_t error) {
@@ -156,12 +204,14 @@ cudaError_t emulator::launch(const cudaLaunchConfig_t& config, void* kernel, siz
     graphs.back().push_back(std::move(node));
     return cudaSuccess;
   }
-  return run(node) ? cudaSuccess : fail(cudaErrorLaunchFailure);
+  lagging.push_back(std::move(node));
+  return settings.lags || finish_lagging() ? cudaSuccess : fail(cudaErrorLaunchFailure);
 }
 
 EmulatorSettings* emulator_reset() {
   launch_log.clear();
   graphs.clear();
+  lagging.clear();
   capturing = false;
   return &(settings = {});
 }

@@ -38,6 +38,20 @@ void launch(void (Backend::*method)(Place, const Argument&) const, Place place,
   });
 }
 
+class CheckedMemory final : public PinnedMemory {
+  void* allocate(int, int64_t bytes) const override {
+    return bytes > int64_t{1} << 32 ? nullptr : allocate_pinned(bytes);
+  }
+  void release(int device, void*) const override { wait(device); }
+  void wait(int) const override {
+    host_wait("twinstep's wait");
+    finish_all_streams();
+  }
+  void* reach(int, void* memory, int64_t) const override {
+    return is_pinned(memory) ? memory : nullptr;
+  }
+};
+
 class CheckedBackend final : public Backend {
   void run(Place place, const Job& given) const override {
     Job job = given;
@@ -53,6 +67,15 @@ class CheckedBackend final : public Backend {
     Write write = given;
     const auto values = keep(write.values, write.rows * write.width);
     launch(&Backend::write, place, write, write.target, nullptr, {values});
+  }
+
+  void repack(Place place, const Repack& job) const override {
+    launch(&Backend::repack, place, job, job.packed);
+  }
+
+  const PinnedMemory* pinned_memory() const override {
+    static const CheckedMemory memory;
+    return &memory;
   }
 
   void fp8_cast(Place place, const Fp8Cast& cast) const override {

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from helpers import INF, KINDS, NAN, array, assert_same_bits, normal, snapshot, values
-from twinstep.core.step.state import Scattered
+from twinstep.core.memory.deferred import tensor_of
 from twinstep.tools import reference
 
 SPECS = [
@@ -44,9 +44,7 @@ def whole_state(w, optimizer, params):
     for position, record in optimizer._checkpoint_records().items():
         if record["step"].item():
             for key, value in record.items():
-                found[position][key] = w.d.numpy(
-                    value.gather() if isinstance(value, Scattered) else value
-                )
+                found[position][key] = w.d.numpy(tensor_of(value))
     return found
 
 

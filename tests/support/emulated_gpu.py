@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import re
 from contextlib import contextmanager
 
@@ -10,7 +11,7 @@ from twinstep import _core
 
 _SETTINGS = (
     "seed most_blocks driver_version tensor_device current_device stream fail_launch fail_with "
-    "skip_barriers only_outer_blocks selected_devices"
+    "skip_barriers only_outer_blocks selected_devices pinnable_bytes pinned_pieces lags waits"
 )
 
 
@@ -64,6 +65,16 @@ class EmulatedGpu:
         while self._library.emulator_next_launch(ctypes.byref(launch := Launch())):
             launches.append(launch)
         return launches
+
+    @contextmanager
+    def offloading(self, fw):
+        """Inside, `offload_state=True` takes the host for a GPU. Drop the state before the end."""
+        fw.gpu_number = lambda device: _core.HOST
+        try:
+            yield
+        finally:
+            del fw.gpu_number
+            gc.collect()
 
     @contextmanager
     def capture(self, fw):

@@ -13,8 +13,11 @@ BUILD = ROOT / "build" / "tests"
 
 FLAGS = ["-std=c++17", "-fPIC", "-ffp-contract=off", "-fno-math-errno", f"-I{SOURCE}"]
 EMULATED_CUDA = [
-    ["-x", "c++", f"-I{EMULATOR}", "-Wno-unknown-pragmas", str(SOURCE / "cuda" / "backend.cu")],
-    [str(EMULATOR / "runtime.cc")],
+    *(
+        ["-x", "c++", f"-I{EMULATOR}", "-Wno-unknown-pragmas", str(SOURCE / "cuda" / name)]
+        for name in ("backend.cu", "pinned.cu")
+    ),
+    [f"-I{EMULATOR}", str(EMULATOR / "runtime.cc")],
     [str(EMULATOR / "threads.cc")],
 ]
 

@@ -1,7 +1,7 @@
 // Adam, and AMSGrad when it has a third array. math/rules/all.h says what a rule must provide.
 #pragma once
 
-#include "../lanes.h"
+#include "../packed.h"
 
 namespace twinstep {
 
@@ -19,6 +19,7 @@ struct Adam {
   static constexpr const char* kSettings[] = {"beta1", "beta2", "eps"};
   static constexpr const char* kArrays[] = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
   static constexpr int kFewestArrays = 2, kUsualArrays = 2;
+  static constexpr Packing kPacking = Packing::kSquares;
   static constexpr bool kCostly = true;
 
   enum { kRate1, kRate2, kStepSize, kUnbias2, kEps, kTerms };

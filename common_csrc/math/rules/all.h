@@ -9,6 +9,7 @@
 // - kArrays names its arrays of state. Each is as long as the weight, and starts at 0.
 // - kFewestArrays is the least number of them that a tensor has. It always has the first ones.
 // - kUsualArrays is the number for which the fastest loops are built.
+// - kPacking says how they are stored in 8 bits (math/packed.h).
 // - kCostly says that arithmetic limits a CPU, and not memory. Such a rule gets more loops.
 // - kTerms counts its terms. A term is a number that all elements of a tensor share.
 // - terms() works them out in double, once for each tensor and step. The first step is 1.

@@ -2,7 +2,7 @@
 // math/rules/all.h says what a rule must provide.
 #pragma once
 
-#include "../lanes.h"
+#include "../packed.h"
 
 namespace twinstep {
 
@@ -11,6 +11,7 @@ struct Lion {
   static constexpr const char* kSettings[] = {"beta1", "beta2"};
   static constexpr const char* kArrays[] = {"exp_avg"};
   static constexpr int kFewestArrays = 1, kUsualArrays = 1;
+  static constexpr Packing kPacking = Packing::kSigns;
   static constexpr bool kCostly = false;
 
   enum { kLr, kRate1, kRate2, kTerms };

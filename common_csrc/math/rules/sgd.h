@@ -2,7 +2,7 @@
 // math/rules/all.h says what a rule must provide.
 #pragma once
 
-#include "../lanes.h"
+#include "../packed.h"
 
 namespace twinstep {
 
@@ -11,6 +11,7 @@ struct Sgd {
   static constexpr const char* kSettings[] = {"momentum", "dampening", "nesterov"};
   static constexpr const char* kArrays[] = {"momentum_buffer"};
   static constexpr int kFewestArrays = 0, kUsualArrays = 1;
+  static constexpr Packing kPacking = Packing::kSteps;
   static constexpr bool kCostly = false;
 
   enum { kLr, kMomentum, kIntake, kNesterov, kTerms };

@@ -15,7 +15,7 @@ from twinstep.core.framework.ranks import Alone, Axes, Facts, Ranks
 from twinstep.core.framework.tensors import Tensor
 from twinstep.core.gradients.placement import declared
 from twinstep.core.step.engine import Engine, OtherClip
-from twinstep.core.step.options import Options
+from twinstep.core.step.options import OPTION_NAMES, Options
 from twinstep.core.step.request import Request
 from twinstep.core.step.rules import UNNAMED_RULE, UpdateRule, check_rule
 from twinstep.core.step.state import Record
@@ -36,6 +36,12 @@ class Keywords(NamedTuple):
     seed: int
     process_group: object
     sharding: Sharding | None
+    offload_state: bool
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Keywords":
+        """Picks them from all arguments of a constructor."""
+        return cls._make(arguments[name] for name in cls._fields)
 
 
 def refuse_overrides(
@@ -100,7 +106,7 @@ class FusedOptimizer:
             raise TypeError(f"sharding must be a twinstep Sharding, got {type(sharding).__name__}")
         self._shards = None
         with (Alone(fw) if sharding is None else fw.ranks(sharding.process_group)).jointly():
-            self._options = Options.parse(fw, *keywords[:5])
+            self._options = Options.parse(fw, *(getattr(keywords, name) for name in OPTION_NAMES))
             self._apart = declared(fw, keywords.process_group)
             yield
             if sharding is not None:
@@ -185,7 +191,13 @@ class FusedOptimizer:
 
     def _saved_records(self) -> Mapping[int, Record]:
         """Returns the records for a state dict."""
-        return self._records() if self._shards is None else self._shards.state.to_save()
+        records = self._records() if self._shards is None else self._shards.state.to_save()
+        return self._lent(records)
+
+    def _lent(self, records: Mapping[int, Record]) -> dict[int, Record]:
+        """Returns the records with tensors, which a program may write until the next step."""
+        lend = self._engine.lend
+        return {i: {key: lend(array) for key, array in r.items()} for i, r in records.items()}
 
     def _records(self) -> dict[int, Record]:
         """Views of the live state, by position. A parameter that is listed twice comes once."""
@@ -257,7 +269,7 @@ class FusedOptimizer:
             raise TypeError(
                 f"a sharded {type(self).__name__} cannot be pickled or copied; use its state_dict()"
             )
-        saved = self._fw, self._records(), self._extras()
+        saved = self._fw, self._lent(self._records()), self._extras()
         return state | {"_engine": saved, "_options": self._options, "_apart": self._apart}
 
     def _revive_engine(self) -> None:

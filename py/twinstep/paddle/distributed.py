@@ -8,7 +8,7 @@ from paddle.optimizer.lr import LRScheduler
 from typing_extensions import override
 
 from twinstep.core import checks
-from twinstep.core.step.options import Group
+from twinstep.core.step.options import OPTION_NAMES, Group
 from twinstep.core.zero.forwards import ForwardsToShards
 from twinstep.core.zero.options import Sharding
 from twinstep.paddle.framework import FRAMEWORK
@@ -51,6 +51,7 @@ class DistributedFusedAdam(ForwardsToShards, FusedAdamW):
         *,
         master_weights: bool | str | None = None,
         moment_dtype: Any = None,
+        offload_state: bool = False,
         skip_nonfinite: bool | None = None,
         capturable: bool = False,
         seed: int = 0,
@@ -67,7 +68,6 @@ class DistributedFusedAdam(ForwardsToShards, FusedAdamW):
         model: paddle.nn.Layer | None = None,
     ) -> None:
         given = locals()
-        names = ("master_weights", "moment_dtype", "skip_nonfinite", "capturable", "seed")
         with FRAMEWORK.ranks(process_group).jointly():
             self._adam_w_mode = checks.flag("adam_w_mode", adam_w_mode)
             FusedAdamW.__init__(
@@ -75,7 +75,7 @@ class DistributedFusedAdam(ForwardsToShards, FusedAdamW):
                 *(use_lowprecision_moment, lr_ratio, apply_decay_param_fun, grad_clip, lazy_mode),
                 *(multi_precision, amsgrad, name),
                 sharding=Sharding.among(given),
-                **{keyword: given[keyword] for keyword in names},
+                **{keyword: given[keyword] for keyword in OPTION_NAMES},
             )
 
     @override

@@ -125,6 +125,9 @@ class Paddle(Framework):
             raise ValueError(f"twinstep runs on the CPU and on CUDA, but got device {device}")
         return bool(device.is_gpu_place())
 
+    def gpu_number(self, device: Any) -> int | None:
+        return device.gpu_device_id() if self.is_gpu(device) else None
+
     def devices(self, tensors: Sequence[Tensor]) -> list[Any]:
         if tensors and all(map(tensors[0].place._equals, map(_place, tensors))):
             return [self.device(tensors[0])] * len(tensors)

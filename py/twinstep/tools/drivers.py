@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from twinstep.core.framework.base import load_framework
+from twinstep.core.memory.deferred import with_tensors
 
 FRAMEWORKS = ("torch", "paddle")
 Tensor: TypeAlias = Any  # The tools use each framework's own methods too.
@@ -60,7 +61,8 @@ class Driver(ABC):
 
     def state(self, optimizer: Any, param: Tensor) -> dict[str, np.ndarray]:
         held = optimizer._engine.store.by_param.get(id(param))
-        return {name: self.numpy(view) for name, view in held.views.items()} if held else {}
+        views = with_tensors(held.views) if held else {}
+        return {name: self.numpy(view) for name, view in views.items()}
 
     @abstractmethod
     def cuda_version(self) -> str | None:

@@ -7,6 +7,7 @@ import torch
 from typing_extensions import override
 
 from twinstep.core import checks
+from twinstep.core.step.options import OPTION_NAMES
 from twinstep.core.zero.forwards import ForwardsToShards
 from twinstep.core.zero.options import Sharding
 from twinstep.core.zero.shards import refuse_trainer
@@ -49,6 +50,7 @@ class DistributedFusedAdam(ForwardsToShards, FusedAdam):
         grad_clip: ClipGradByGlobalNorm | None = None,
         master_weights: bool | str | None = None,
         moment_dtype: str | torch.dtype | None = None,
+        offload_state: bool = False,
         skip_nonfinite: bool | None = None,
         seed: int = 0,
         adam_w_mode: bool = True,
@@ -64,8 +66,7 @@ class DistributedFusedAdam(ForwardsToShards, FusedAdam):
         model: torch.nn.Module | None = None,
     ) -> None:
         given = locals()
-        names = ["maximize", "foreach", "capturable", "differentiable", "fused", "grad_clip"]
-        names += ["master_weights", "moment_dtype", "skip_nonfinite", "seed"]
+        names = ["maximize", "foreach", "differentiable", "fused", "grad_clip", *OPTION_NAMES]
         with FRAMEWORK.ranks(process_group).jointly():
             FusedAdam.__init__(
                 *(self, params, lr, betas, eps, weight_decay, amsgrad),

@@ -73,6 +73,9 @@ class Torch(Framework):
             raise ValueError(f"twinstep runs on the CPU and on CUDA, but got device {device}")
         return bool(device.type == "cuda")
 
+    def gpu_number(self, device: Any) -> int | None:
+        return device.index if self.is_gpu(device) else None
+
     def stream(self, device: Any) -> int:
         return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
 

@@ -43,7 +43,7 @@ torch.ops.load_library(str(SHIM.path()))
 OPS = {
     name: getattr(torch.ops.twinstep, name).default
     for name in (
-        *("norm", "clip", "unscale", "step", "adam", "update_scale", "write"),
+        *("norm", "clip", "unscale", "step", "adam", "pack", "unpack", "update_scale", "write"),
         *("fp8_quantize", "fp8_dequantize", "fp8_collect", "fp8_update"),
     )
 }

@@ -1,5 +1,6 @@
 """torch.distributed's collectives, and DTensor's shards."""
 
+import dataclasses
 import sys
 from typing import Any
 
@@ -150,6 +151,7 @@ def like(param: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
     """A tensor of state as torch.distributed.checkpoint needs to see it."""
     if not is_dtensor(param):
         return local
-    return sys.modules["torch.distributed.tensor"].DTensor.from_local(
-        local, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
-    )
+    # Not `from_local`, which would move a host tensor to the mesh's kind of device.
+    meta = param._spec.tensor_meta._replace(dtype=local.dtype)
+    spec = dataclasses.replace(param._spec, tensor_meta=meta)
+    return sys.modules["torch.distributed.tensor"].DTensor(local, spec, requires_grad=False)

@@ -24,10 +24,10 @@ from twinstep.core.checkpoint.model import (
 from twinstep.core.checkpoint.tensor_file import Source
 from twinstep.core.framework.base import Framework
 from twinstep.core.framework.tensors import Tensor
+from twinstep.core.memory.deferred import Deferred
 from twinstep.core.optimizer import FusedOptimizer
 from twinstep.core.scaler.protocol import LossScaler
 from twinstep.core.step.rules import UNNAMED_RULE
-from twinstep.core.step.state import Scattered
 
 _PIECE = 1 << 20  # elements that are on the host at a time
 
@@ -44,13 +44,13 @@ def _pieces(fw: Framework, tensor: Tensor) -> Iterator[np.ndarray]:
             yield from _pieces(fw, tensor[row : min(row + rows, shape[0])])
 
 
-def _gathered_pieces(fw: Framework, scattered: Scattered) -> Iterator[np.ndarray]:
-    yield from _pieces(fw, scattered.gather())
+def _deferred_pieces(fw: Framework, array: Deferred) -> Iterator[np.ndarray]:
+    yield from _pieces(fw, array.read())
 
 
-def _source(fw: Framework, tensor: Tensor | Scattered) -> Source:
-    if isinstance(tensor, Scattered):
-        return Source(tensor.dtype, tensor.shape, _gathered_pieces(fw, tensor))
+def _source(fw: Framework, tensor: Tensor | Deferred) -> Source:
+    if isinstance(tensor, Deferred):
+        return Source(tensor.dtype, tensor.shape, _deferred_pieces(fw, tensor))
     return Source(fw.dtype(tensor), tuple(tensor.shape), _pieces(fw, tensor))
 
 

@@ -64,6 +64,10 @@ class Framework(ABC):
     def is_gpu(self, device: Device) -> bool:
         """Raises ValueError for a device that is neither the CPU nor an NVIDIA GPU."""
 
+    @abstractmethod
+    def gpu_number(self, device: Device) -> int | None:
+        """CUDA's number for a GPU, and None for the CPU."""
+
     def check_device(self, device: Device) -> None:
         """Raises ValueError for a device that twinstep cannot run on."""
         self.is_gpu(device)

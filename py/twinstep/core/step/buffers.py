@@ -12,7 +12,7 @@ from twinstep.core.framework.tensors import Tensor
 from twinstep.core.gradients.placement import Site
 from twinstep.core.notices import Notice
 from twinstep.core.step.request import Request
-from twinstep.core.step.state import StateStore
+from twinstep.core.step.store import StateStore
 
 # Orders settings in time. See `ts_step_args.stamp`.
 stamps = itertools.count(1)

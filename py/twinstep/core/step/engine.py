@@ -23,18 +23,20 @@ from twinstep.core.gradients.find import Grads, first_positions, local_gradients
 from twinstep.core.gradients.passes import LOSSY_UNSCALE, Gradients
 from twinstep.core.gradients.placement import Site, refuse_owned
 from twinstep.core.gradients.total import merge_verdict, new_verdict
+from twinstep.core.memory.deferred import Deferred
 from twinstep.core.notices import Warnings
-from twinstep.core.step.agreement import Comparison
 from twinstep.core.step.batch import Numbers, Operands
 from twinstep.core.step.buffers import SettingsTable, StepBuffers, stamps
 from twinstep.core.step.captured import CapturedForms
-from twinstep.core.step.exchange import add_up_sites, agree_across_stages
 from twinstep.core.step.guard import Guard
 from twinstep.core.step.plan import Plan
+from twinstep.core.step.ranks.agreement import Comparison
+from twinstep.core.step.ranks.exchange import add_up_sites, agree_across_stages
 from twinstep.core.step.request import Request, Scaling
 from twinstep.core.step.rules import UpdateRule
-from twinstep.core.step.state import Record, StateStore, check_record
+from twinstep.core.step.state import Record, check_record
 from twinstep.core.step.steady import SteadyStep, can_repeat, watch_common
+from twinstep.core.step.store import StateStore
 
 OtherClip = Callable[[Grads], Grads]  # calls the clips that cannot be fused
 
@@ -111,6 +113,7 @@ class Engine:
         if guard is not None:
             watch_common(guard, request)
         self._set_settings(request)
+        self.store.take_back()
         if not capturing:
             self.graphs.warn_if_outdated(request, self.warnings)
         scaling = scaling or Scaling()
@@ -309,6 +312,12 @@ class Engine:
         """Does for these parameters what their first step would do before it updates."""
         self._drop_plan()
         self.store.provide([request.wanted(self.fw, position) for position in positions])
+
+    def lend(self, array: Tensor | Deferred) -> Tensor:
+        """See `StateStore.lend`."""
+        if isinstance(array, Deferred):
+            self.steady = None
+        return self.store.lend(array)
 
     def release(self, buffer_id: int) -> None:
         """Lets a buffer of state go, because the program has moved or deleted all that it held."""

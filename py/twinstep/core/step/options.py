@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any, NamedTuple
 
 from twinstep import _core
@@ -22,6 +22,7 @@ class Options:
     skip_nonfinite: bool | None = None
     capturable: bool = False
     seed: int = 0
+    offload_state: bool = False
 
     @classmethod
     def parse(
@@ -32,16 +33,18 @@ class Options:
         skip_nonfinite: Any,
         capturable: Any,
         seed: Any,
+        offload_state: Any = False,
     ) -> "Options":
         masters = (None, True, False, "remainder", "stochastic")
         master_weights = checks.choice("master_weights", master_weights, masters)
         moments = "float32" if moment_dtype is None else fw.dtype_name(moment_dtype)
         return cls(
             True if master_weights is None else master_weights,
-            checks.choice("moment_dtype", moments, ("float32", "bfloat16")),
+            checks.choice("moment_dtype", moments, ("float32", "bfloat16", "int8")),
             None if skip_nonfinite is None else checks.flag("skip_nonfinite", skip_nonfinite),
             checks.flag("capturable", capturable),
             checks.whole_number("seed", seed, 0, 2**63 - 1),
+            checks.flag("offload_state", offload_state),
         )
 
     def __str__(self) -> str:
@@ -51,7 +54,7 @@ class Options:
         return self.parse(fw, **asdict(self) | {key: value})
 
     def refuse_in_group(self, fw: Framework, group: Mapping[str, Any]) -> None:
-        for key in ("master_weights", "moment_dtype", "skip_nonfinite"):
+        for key in ("master_weights", "moment_dtype", "skip_nonfinite", "offload_state"):
             # ZeroRedundancyOptimizer copies the constructor's keywords into every group.
             if key in group and self._with(fw, key, group[key]) != self:
                 raise ValueError(f"{key} belongs to the whole optimizer, not to one group")
@@ -71,6 +74,9 @@ class Options:
                 "a gradient that is not finite can be neither clipped nor unscaled"
             )
         return guarded or bool(self.skip_nonfinite)
+
+
+OPTION_NAMES = tuple(field.name for field in fields(Options))
 
 
 class Group(NamedTuple):

@@ -19,7 +19,8 @@ from twinstep.core.gradients.placement import Site, Spread
 from twinstep.core.step.batch import Batch
 from twinstep.core.step.buffers import StepBuffers
 from twinstep.core.step.request import Request
-from twinstep.core.step.state import ParamState, StateRequest, StateStore
+from twinstep.core.step.state import ParamState, StateRequest
+from twinstep.core.step.store import StateStore
 
 _ROW = np.dtype([(name, np.int64) for name in _core.PLAN_FIELDS])  # a ts_plan_row
 _in_order = operator.itemgetter(*_core.PLAN_FIELDS)

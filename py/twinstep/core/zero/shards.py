@@ -14,7 +14,8 @@ from twinstep.core.framework.tensors import Tensor
 from twinstep.core.gradients.clip import CLIP_GRAD_NORM_EPS, GlobalNormClip, limit_and_eps
 from twinstep.core.gradients.find import Grads, first_positions
 from twinstep.core.gradients.placement import gradient_owners, take_over
-from twinstep.core.step import agreement
+from twinstep.core.memory.deferred import tensor_of
+from twinstep.core.step.ranks import agreement
 from twinstep.core.step.request import Request, Scaling
 from twinstep.core.step.state import Record
 from twinstep.core.zero.buckets import SHARDED, Member
@@ -185,7 +186,8 @@ class Shards:
             begin, fragment, _ = self._layout.fragment(member.param)
             if size := fw.numel(fragment):
                 exact = fw.view(self._layout.homes[key][0].weights, member.offset + begin, [size])
-                fw.assign(self._owner._engine.store.by_param[key].views["master"], exact)
+                master = self._owner._engine.store.by_param[key].views["master"]
+                fw.assign(tensor_of(master), exact)
         for bucket in {self._layout.homes[key][0] for key in members}:
             fw.assign(bucket.weights, bucket.wire)
         self._owner._state_changed()

@@ -11,9 +11,10 @@ from typing import NamedTuple
 from twinstep.core.framework.base import Framework
 from twinstep.core.framework.ranks import Ranks
 from twinstep.core.framework.tensors import Tensor
+from twinstep.core.memory.deferred import Deferred, tensor_of, with_tensors
 from twinstep.core.step.request import Request
 from twinstep.core.step.rules import UpdateRule
-from twinstep.core.step.state import Record, Scattered, StateRequest, check_record
+from twinstep.core.step.state import Record, StateRequest, check_record
 from twinstep.core.zero.buckets import Bucket, Member
 from twinstep.core.zero.span import Span
 
@@ -72,7 +73,7 @@ def gatherable(
     params: Sequence[Tensor],
     records: Mapping[int, Record],
 ) -> dict[int, Record]:
-    """The records, with `Scattered` values in place of fragments."""
+    """The records, with `Deferred` values in place of fragments."""
     found = ((i, homes.get(id(params[i])), record) for i, record in records.items())
     return {i: scattered(fw, ranks, *home, record) if home else record for i, home, record in found}
 
@@ -80,11 +81,11 @@ def gatherable(
 def consolidated(
     fw: Framework, everyone: Ranks, records: Mapping[int, Record]
 ) -> dict[int, Record]:
-    """Records with `Scattered` values, whole on rank 0's host. Other ranks get none. Collective."""
+    """Records with `Deferred` values, whole on rank 0's host. Other ranks get none. Collective."""
     whole: dict[int, Record] = {}
     with fw.no_grad():
         for position, record in records.items():
-            values = {k: v.gather() if isinstance(v, Scattered) else v for k, v in record.items()}
+            values = with_tensors(record)
             with everyone.jointly():  # the host's memory may run out
                 if everyone.rank == 0:
                     whole[position] = {k: fw.convert(v, None, fw.host) for k, v in values.items()}
@@ -96,22 +97,25 @@ def scattered(
 ) -> Record:
     """Each array is gathered only when it is asked for, so no rank holds them all."""
 
-    def gather(fragment: Tensor) -> Tensor:
-        dtype, device = fw.dtype(fragment), fw.device(bucket.grads)
+    def dtype_of(array: Tensor | Deferred) -> str:
+        return array.dtype if isinstance(array, Deferred) else fw.dtype(array)
+
+    def gather(fragment: Tensor | Deferred) -> Tensor:
+        dtype, device = dtype_of(fragment), fw.device(bucket.grads)
         flat = fw.empty([max(member.numel, 1)], "int32" if dtype == "int16" else dtype, device)
         for rank in range(ranks.size):  # no back end sends int16
             begin, end = member.span(bucket.size // ranks.size, rank)
             if end > begin:
                 part = fw.view(flat, begin, [end - begin])
                 if rank == ranks.rank:
-                    fw.assign(part, fragment)
+                    fw.assign(part, tensor_of(fragment))
                 ranks.broadcast(part, rank)()
         return member.within(fw, fw.convert(flat, dtype, None), 0)
 
     return {
         key: value
         if key == "step"
-        else Scattered(fw.dtype(value), member.shape, partial(gather, value))
+        else Deferred(dtype_of(value), member.shape, partial(gather, value))
         for key, value in record.items()
     }
 
@@ -130,5 +134,5 @@ def cut(
             return fw.view(value.reshape([-1]), begin, [end - begin])
         return fw.copy(fw.view(fw.copy(value).reshape([-1]), begin, [end - begin]))
 
-    checked = check_record(fw, rule, whole, record)
+    checked = with_tensors(check_record(fw, rule, whole, record))
     return {key: value if key == "step" else fragment(value) for key, value in checked.items()}

@@ -87,15 +87,14 @@ class FusedAdam(_AdamRule, stock.Adam):
         *,
         master_weights: bool | str | None = None,
         moment_dtype: Any = None,
+        offload_state: bool = False,
         skip_nonfinite: bool | None = None,
         capturable: bool = False,
         seed: int = 0,
         process_group: Any = None,
         sharding: Sharding | None = None,
     ) -> None:
-        keywords = Keywords(
-            master_weights, moment_dtype, skip_nonfinite, capturable, seed, process_group, sharding
-        )
+        keywords = Keywords.among(locals())
         with self._around_stock_constructor(multi_precision, keywords):
             stock.Adam.__init__(
                 *(self, checked_rate(learning_rate), beta1, beta2, epsilon, parameters),
@@ -136,15 +135,14 @@ class FusedAdamW(_AdamRule, stock.AdamW):
         *,
         master_weights: bool | str | None = None,
         moment_dtype: Any = None,
+        offload_state: bool = False,
         skip_nonfinite: bool | None = None,
         capturable: bool = False,
         seed: int = 0,
         process_group: Any = None,
         sharding: Sharding | None = None,
     ) -> None:
-        keywords = Keywords(
-            master_weights, moment_dtype, skip_nonfinite, capturable, seed, process_group, sharding
-        )
+        keywords = Keywords.among(locals())
         with self._around_stock_constructor(multi_precision, keywords):
             if use_lowprecision_moment:
                 raise ValueError(LOW_PRECISION_MOMENT)

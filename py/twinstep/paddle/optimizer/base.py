@@ -236,8 +236,7 @@ class PaddleOptimizer(SavesLikeStock):
             params, kinds = request.params, self._kinds
             if FRAMEWORK.has_ranks():
                 self._follow_names(params)
-            self._adopt_edited_state(request)
-            self._shown.is_current = False
+            self._before_step(request)
             if self._shards is not None:
                 sharded.refuse_given(given)
                 return self._shards.step(request, found_inf is not None)

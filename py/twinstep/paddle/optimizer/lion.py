@@ -59,15 +59,14 @@ class FusedLion(PaddleOptimizer, _AdamWGroups):
         *,
         master_weights: bool | str | None = None,
         moment_dtype: Any = None,
+        offload_state: bool = False,
         skip_nonfinite: bool | None = None,
         capturable: bool = False,
         seed: int = 0,
         process_group: Any = None,
         sharding: Sharding | None = None,
     ) -> None:
-        keywords = Keywords(
-            master_weights, moment_dtype, skip_nonfinite, capturable, seed, process_group, sharding
-        )
+        keywords = Keywords.among(locals())
         with self._around_stock_constructor(multi_precision, keywords):
             if use_lowprecision_moment:
                 raise ValueError(LOW_PRECISION_MOMENT)

@@ -47,15 +47,14 @@ class FusedSGD(PaddleOptimizer, stock.SGD):
         *,
         master_weights: bool | str | None = None,
         moment_dtype: Any = None,
+        offload_state: bool = False,
         skip_nonfinite: bool | None = None,
         capturable: bool = False,
         seed: int = 0,
         process_group: Any = None,
         sharding: Sharding | None = None,
     ) -> None:
-        keywords = Keywords(
-            master_weights, moment_dtype, skip_nonfinite, capturable, seed, process_group, sharding
-        )
+        keywords = Keywords.among(locals())
         with self._around_stock_constructor(multi_precision, keywords):
             stock.SGD.__init__(
                 *(self, checked_rate(learning_rate), parameters, weight_decay),
@@ -107,15 +106,14 @@ class FusedMomentum(PaddleOptimizer, stock.Momentum):
         *,
         master_weights: bool | str | None = None,
         moment_dtype: Any = None,
+        offload_state: bool = False,
         skip_nonfinite: bool | None = None,
         capturable: bool = False,
         seed: int = 0,
         process_group: Any = None,
         sharding: Sharding | None = None,
     ) -> None:
-        keywords = Keywords(
-            master_weights, moment_dtype, skip_nonfinite, capturable, seed, process_group, sharding
-        )
+        keywords = Keywords.among(locals())
         with self._around_stock_constructor(multi_precision, keywords):
             stock.Momentum.__init__(
                 *(self, checked_rate(learning_rate), momentum, parameters, use_nesterov),

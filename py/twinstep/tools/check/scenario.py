@@ -186,4 +186,9 @@ CONFORMANCE = {
     "compact Momentum": Scenario(12, MIXED, "Momentum", False, "stochastic", "bfloat16"),
     "Lion": Scenario(20, kind="Lion"),
     "compact Lion": Scenario(12, MIXED, "Lion", False, "remainder", "bfloat16"),
+    "8-bit moments": Scenario(12, moment_dtype="int8", seed=5),
+    "8-bit amsgrad": Scenario(8, (*_DOUBLES, MIXED[5]), "Adam", True, True, "int8"),
+    "large 8-bit": Scenario(3, _large("bfloat16", "float32"), "AdamW", False, "remainder", "int8"),
+    "8-bit Momentum": Scenario(8, MIXED, "Momentum", False, "stochastic", "int8"),
+    "8-bit Lion": Scenario(8, MIXED, "Lion", False, "remainder", "int8"),
 }

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from twinstep.tools.reference import packed
+
 Array = np.ndarray
 DTYPES: dict[str, Any] = {
     "float16": np.float16,
@@ -298,6 +300,9 @@ class Optimizer:
             bits = _random_bits(w.size, key)
             for i, (name, value) in enumerate(arrays.items()):
                 arrays[name] = _upper_half(value, bits >> 16 if i else bits & 0xFFFF)
+        elif self.moment_dtype == "int8" and real is np.float32 and arrays:
+            left = packed.rounded(arrays, _random_bits(w.size, key), by_sign=self.rule is lion)
+            arrays = {name: _upper_half(value, 0) for name, value in left.items()}
         state = arrays
         visible = narrow(w, visible.dtype)
         if mode is True:

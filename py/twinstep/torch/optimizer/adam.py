@@ -57,6 +57,7 @@ class FusedAdam(TorchOptimizer, stock.Adam):
         grad_clip: Clip = None,
         master_weights: bool | str | None = None,
         moment_dtype: str | torch.dtype | None = None,
+        offload_state: bool = False,
         skip_nonfinite: bool | None = None,
         seed: int = 0,
         process_group: Any = None,
@@ -76,9 +77,7 @@ class FusedAdam(TorchOptimizer, stock.Adam):
             "decoupled_weight_decay": decoupled_weight_decay,
             "grad_clip": grad_clip,
         }
-        keywords = Keywords(
-            master_weights, moment_dtype, skip_nonfinite, capturable, seed, process_group, sharding
-        )
+        keywords = Keywords.among(locals())
         self._start(params, defaults, keywords)
 
     @override
@@ -132,6 +131,7 @@ class FusedAdamW(FusedAdam, stock.AdamW):
         grad_clip: Clip = None,
         master_weights: bool | str | None = None,
         moment_dtype: str | torch.dtype | None = None,
+        offload_state: bool = False,
         skip_nonfinite: bool | None = None,
         seed: int = 0,
         process_group: Any = None,
@@ -148,6 +148,7 @@ class FusedAdamW(FusedAdam, stock.AdamW):
             grad_clip=grad_clip,
             master_weights=master_weights,
             moment_dtype=moment_dtype,
+            offload_state=offload_state,
             skip_nonfinite=skip_nonfinite,
             seed=seed,
             process_group=process_group,

@@ -19,11 +19,14 @@ from twinstep._core import addresses
 from twinstep.core.atomic import Action, alive, commit
 from twinstep.core.framework.strides import identity, start_of
 from twinstep.core.gradients.find import first_positions
+from twinstep.core.memory.deferred import Stowed, memory_of
 from twinstep.core.step.request import Request
 from twinstep.core.step.rules import MASTER_KEYS, UpdateRule
-from twinstep.core.step.state import ParamState, Record, StateObserver
+from twinstep.core.step.state import ParamState, Record
+from twinstep.core.step.store import StateObserver
 from twinstep.torch.framework import FRAMEWORK
 from twinstep.torch.ops import Watch
+from twinstep.torch.optimizer.windows import Source, Window, unwrapped
 from twinstep.torch.ranks import like
 
 if TYPE_CHECKING:
@@ -48,10 +51,17 @@ def foreign(rule: UpdateRule, entry: Any) -> Any:
     return {key: value for key, value in entry.items() if key not in rule.record_keys}
 
 
-def _shows(value: Any, view: torch.Tensor) -> bool:
+def _with_own_storage(view: torch.Tensor) -> torch.Tensor:
+    """The same memory. DLPack may change the stride of an axis of size 1."""
+    return from_dlpack(to_dlpack(view)).as_strided(view.shape, view.stride()).data
+
+
+def _shows(value: Any, view: torch.Tensor | Stowed) -> bool:
     if not isinstance(value, torch.Tensor):
         return False
     value = FRAMEWORK.local(value)
+    if isinstance(view, Stowed):
+        return isinstance(value, Window) and value.array is view
     if not FRAMEWORK.all_dense([value]) or (value.dtype, value.shape) != (view.dtype, view.shape):
         return False
     return not view.numel() or identity(FRAMEWORK, value) == identity(FRAMEWORK, view)
@@ -118,20 +128,30 @@ class Aliases(StateObserver):
         }
 
     def _alias(self, held: ParamState, key: str) -> torch.Tensor:
-        view: torch.Tensor = held.views[key]
+        view: torch.Tensor | Stowed = held.views[key]
+        holder: object = None  # what lives for as long as the alias, or a view of it, is in use
         with torch.inference_mode(False):
-            if not view.numel():
+            if isinstance(view, Stowed):
+                holder = source = Source(view, partial(_note_edit, weakref.ref(self)))
+                alias: torch.Tensor = Window.on(source, held.spec.device)
+            elif view.numel():
+                alias = _with_own_storage(view)
+                holder = alias.untyped_storage()
+            else:
                 alias = view.new_empty(view.shape)
-            else:  # DLPack may change the stride of an axis of size 1
-                alias = from_dlpack(to_dlpack(view)).as_strided(view.shape, view.stride()).data
             if key == "step":
                 return self.give_out(alias)
-            if view.numel():
+            if holder is not None:
                 buffer_id = id(held.region_of(key).buffer)
-                gone = partial(_storage_is_gone, weakref.ref(self), buffer_id, view.device)
-                storage = weakref.ref(alias.untyped_storage(), gone)
-                self._storages.setdefault(buffer_id, set()).add(storage)
+                gone = partial(_storage_is_gone, weakref.ref(self), buffer_id, alias.device)
+                self._storages.setdefault(buffer_id, set()).add(weakref.ref(holder, gone))
             return self.give_out(like(held.param, alias))
+
+    def for_state_dict(self, value: torch.Tensor) -> torch.Tensor:
+        """In place of a window, a state dict gets a plain host tensor."""
+        if (array := unwrapped(value)) is not value:
+            value = like(value, _with_own_storage(self._optimizer._engine.lend(array)))
+        return self.give_out(value.detach())
 
     def give_out(self, alias: torch.Tensor) -> torch.Tensor:
         """Unless it is in its place in the state, it keeps its values when others are loaded."""
@@ -142,7 +162,8 @@ class Aliases(StateObserver):
     def _rescue(self, overwritten: Sequence[torch.Tensor], staying: set[int]) -> None:
         starts = {start_of(FRAMEWORK, view) for view in overwritten}
         for alias in alive(self._given_out) if starts else ():
-            if id(alias) not in staying and start_of(FRAMEWORK, alias) in starts:
+            array = unwrapped(alias)
+            if id(alias) not in staying and start_of(FRAMEWORK, memory_of(array)) in starts:
                 with torch.inference_mode(False):
                     alias.data = alias.clone()
 
@@ -223,10 +244,12 @@ class Aliases(StateObserver):
         engine, records = self._optimizer._engine, dict[int, Record]()
         for position in positions:
             param = request.params[position]
-            record = records[position] = dict(self._optimizer.state[param])
+            entry = self._optimizer.state[param]
+            record = records[position] = {key: unwrapped(value) for key, value in entry.items()}
             for key in MASTER_KEYS:  # which code that knows only stock's keys has not grown
                 master, shape = record.get(key), request.weights[position].shape
-                if isinstance(master, torch.Tensor) and FRAMEWORK.local(master).shape != shape:
+                is_array = isinstance(master, torch.Tensor | Stowed)
+                if is_array and FRAMEWORK.local(master).shape != shape:
                     del record[key]
             values = (FRAMEWORK.local(v) for v in record.values() if isinstance(v, torch.Tensor))
             if any(value.is_cpu and not value.is_sparse and value.is_shared() for value in values):
@@ -245,6 +268,11 @@ def _batches(request: Request, positions: list[int]) -> Iterator[list[int]]:
         if size >= _BATCH or position == positions[-1]:
             yield batch
             batch, size = [], 0
+
+
+def _note_edit(owner: "weakref.ref[Aliases]") -> None:
+    if (aliases := owner()) is not None:
+        aliases._ids = None
 
 
 def _storage_is_gone(

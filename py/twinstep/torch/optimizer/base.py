@@ -32,6 +32,7 @@ from twinstep.torch.optimizer import sharded, wrappers
 from twinstep.torch.optimizer import state_dict as stock_format
 from twinstep.torch.optimizer.aliases import Aliases, foreign, is_record
 from twinstep.torch.optimizer.rates import Rates
+from twinstep.torch.optimizer.windows import unwrapped
 
 Number: TypeAlias = float | torch.Tensor
 Clip: TypeAlias = Callable[..., Any] | float | None
@@ -335,7 +336,11 @@ class TorchOptimizer(FusedOptimizer, stock.Optimizer):
         if shards is not None and shards.state.consolidated is not None:
             state = sharded.as_state(self._request(), shards.state.consolidated)
         saved = stock_format.write(
-            self._update_rule, state, self.param_groups, self._extras(), self._aliases.give_out
+            self._update_rule,
+            state,
+            self.param_groups,
+            self._extras(),
+            self._aliases.for_state_dict,
         )
         if shards is not None and shards.state.consolidated is None:
             sharded.place_fragments(shards, self._request(), saved)
@@ -380,7 +385,9 @@ class TorchOptimizer(FusedOptimizer, stock.Optimizer):
                 continue
             param = request.params[position_of[key]]
             if is_record(rule, entry):
-                record = dict(zip(entry, self._dense([*entry.values()]), strict=True))
+                record = dict(
+                    zip(entry, self._dense([*map(unwrapped, entry.values())]), strict=True)
+                )
                 records[position_of[key]] = sharded.with_pieces(record) if self._shards else record
             if not isinstance(others := foreign(rule, entry), Mapping) or others:
                 state[param] = stock_format.beside(param, deepcopy(others))

@@ -45,6 +45,7 @@ class FusedLion(TorchOptimizer):
         grad_clip: Clip = None,
         master_weights: bool | str | None = None,
         moment_dtype: str | torch.dtype | None = None,
+        offload_state: bool = False,
         skip_nonfinite: bool | None = None,
         seed: int = 0,
         process_group: Any = None,
@@ -61,9 +62,7 @@ class FusedLion(TorchOptimizer):
             "fused": fused,
             "grad_clip": grad_clip,
         }
-        keywords = Keywords(
-            master_weights, moment_dtype, skip_nonfinite, capturable, seed, process_group, sharding
-        )
+        keywords = Keywords.among(locals())
         self._start(params, defaults, keywords)
 
     @override

@@ -49,6 +49,7 @@ class FusedSGD(TorchOptimizer, stock.SGD):
         grad_clip: Clip = None,
         master_weights: bool | str | None = None,
         moment_dtype: str | torch.dtype | None = None,
+        offload_state: bool = False,
         skip_nonfinite: bool | None = None,
         seed: int = 0,
         process_group: Any = None,
@@ -67,9 +68,7 @@ class FusedSGD(TorchOptimizer, stock.SGD):
             "fused": fused,
             "grad_clip": grad_clip,
         }
-        keywords = Keywords(
-            master_weights, moment_dtype, skip_nonfinite, capturable, seed, process_group, sharding
-        )
+        keywords = Keywords.among(locals())
         self._start(params, defaults, keywords)
 
     @override
@@ -121,6 +120,7 @@ class FusedMomentum(FusedSGD):
         grad_clip: Clip = None,
         master_weights: bool | str | None = None,
         moment_dtype: str | torch.dtype | None = None,
+        offload_state: bool = False,
         skip_nonfinite: bool | None = None,
         seed: int = 0,
         process_group: Any = None,
@@ -136,6 +136,7 @@ class FusedMomentum(FusedSGD):
             grad_clip=grad_clip,
             master_weights=master_weights,
             moment_dtype=moment_dtype,
+            offload_state=offload_state,
             skip_nonfinite=skip_nonfinite,
             seed=seed,
             process_group=process_group,

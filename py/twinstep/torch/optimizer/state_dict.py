@@ -43,7 +43,7 @@ def _saved_record(
                 step, dtype=torch.float32 if step <= 2**24 else torch.float64, device="cpu"
             )
         elif key in rule.record_keys and isinstance(value, torch.Tensor):
-            saved[key] = give_out(value.detach())
+            saved[key] = give_out(value)
     return saved
 
 

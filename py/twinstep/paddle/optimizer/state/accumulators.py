@@ -2,7 +2,7 @@
 
 They are filled only for a program that reads them. Their tensors are views of the live state, so a
 write in place takes effect at once. Whatever the program replaces, moves or deletes is taken over
-before the next step or save.
+before the next step or save. 8-bit moments are lent as host tensors, and leave at the next step.
 """
 
 from collections import defaultdict
@@ -13,6 +13,7 @@ from paddle import Tensor
 
 from twinstep.core.atomic import commit
 from twinstep.core.gradients.find import first_positions
+from twinstep.core.memory.deferred import Stowed
 from twinstep.core.step.request import Request
 from twinstep.core.step.state import Record
 from twinstep.paddle.framework import FRAMEWORK
@@ -24,6 +25,12 @@ from twinstep.paddle.optimizer.state.names import StockNames
 class _Shown(NamedTuple):
     tensor: Tensor
     mark: object  # a view's address, or the value of a beta power
+
+
+def without_packed(record: Record) -> Record:
+    return {
+        k: array for k, array in record.items() if not (isinstance(array, Stowed) and array.lend)
+    }
 
 
 def _alias(view: Tensor, name: str) -> Tensor:
@@ -86,6 +93,14 @@ class Accumulators:
 
         commit(show)
 
+    def withdraw_packed(self) -> None:
+        """Removes the moments that are shown in bfloat16, where those stand for packed ones."""
+        kinds = {self._prefix + kind for kind in self._names.arrays.values()}
+        for (kind, owner), (tensor, _) in list(self._shown.items()):
+            if kind in kinds and FRAMEWORK.dtype(tensor) == "bfloat16" and FRAMEWORK.numel(tensor):
+                self._dict_of(kind).pop(owner, None)
+                del self._shown[kind, owner]
+
     def is_in_use(self) -> bool:
         return bool(self._shown or self.masters or self.moments)
 
@@ -105,10 +120,20 @@ class Accumulators:
         position_of = first_positions(map(stock_format.name_of, request.params)) if owners else {}
         return {position_of[name] for name in owners if name in position_of}
 
+    def _unshown(self, name: str, live: Record) -> dict[str, Any]:
+        """The packed moments that the dicts lack only because no one has asked for them."""
+        owners, visible = (name, stock_format.master_name(name)), without_packed(live)
+        return {
+            kind: live[ours]
+            for ours, kind in self._names.arrays.items()
+            if ours in live.keys() - visible.keys()
+            and not any((self._prefix + kind, owner) in self._shown for owner in owners)
+        }
+
     def record(self, request: Request, position: int, live: Record | None) -> Record | None:
         """What the dicts now say of one parameter. None if they have nothing."""
         param: Tensor = request.params[position]
-        found, stepped_elsewhere = {}, False
+        found, stepped_elsewhere = self._unshown(param.name, live or {}), False
         for kind, by_owner in self.moments.items():
             for owner in (param.name, stock_format.master_name(param.name)):
                 if owner in by_owner:

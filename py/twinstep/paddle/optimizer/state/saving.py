@@ -14,11 +14,12 @@ from twinstep.core.atomic import Action, commit
 from twinstep.core.gradients.find import first_positions
 from twinstep.core.optimizer import FusedOptimizer
 from twinstep.core.step.request import Request
+from twinstep.core.step.state import Record
 from twinstep.paddle import stock
 from twinstep.paddle.framework import FRAMEWORK
 from twinstep.paddle.optimizer.state import shard_dicts
 from twinstep.paddle.optimizer.state import state_dict as stock_format
-from twinstep.paddle.optimizer.state.accumulators import Accumulators
+from twinstep.paddle.optimizer.state.accumulators import Accumulators, without_packed
 from twinstep.paddle.optimizer.state.names import StockNames
 
 
@@ -36,14 +37,21 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
         """The beta powers need the step counts, so showing them afresh waits for a GPU."""
         if "_engine" not in vars(self):  # stock's constructor is still running
             return Accumulators(self._stock_names)
-        store = self._engine.store
-        if masters_only and self._shown.states is store.by_param:  # fleet asks after every step
-            return self._shown
-        if store.captured or not self._shown.is_current:
-            records = self._records()
-            self._shown.show(self._request(), records)
-            self._shown.states = store.by_param
-        return self._shown
+        store, shown = self._engine.store, self._shown
+        if masters_only and shown.states is store.by_param:  # fleet asks after every step
+            store.wait_for_offloaded()
+        elif store.captured or not shown.is_current:
+            self._show(self._records(), with_packed=not masters_only)
+        return shown
+
+    def _show(self, records: Mapping[int, Record], with_packed: bool) -> None:
+        """Showing packed moments takes copies of them, so it waits until a program asks."""
+        if not with_packed:
+            records = {i: without_packed(record) for i, record in records.items()}
+        store, shown = self._engine.store, self._shown
+        shown.show(self._request(), self._lent(records))
+        shown.states = store.by_param
+        shown.is_current = with_packed or self._options.moment_dtype != "int8"
 
     @property
     def _accumulators(self) -> dict[str, dict[str, Any]]:
@@ -89,11 +97,17 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
                 deleted.append(param)
         commit(engine.prepare_edit(request, records, deleted), self._state_changed)
 
+    def _before_step(self, request: Request) -> None:
+        """Takes over the program's edits, and withdraws the copies that the step will outdate."""
+        self._adopt_edited_state(request)
+        if self._options.moment_dtype == "int8" and self._shown.is_in_use():
+            self._shown.withdraw_packed()
+        self._shown.is_current = False
+
     @override
     def _state_changed(self) -> None:
         if self._shown.is_in_use():
-            self._shown.show(request := self._request(), self._live_records(request))
-            self._shown.states = self._engine.store.by_param
+            self._show(self._live_records(self._request()), with_packed=False)
         self._shown.is_current = False
 
     @override
@@ -157,7 +171,7 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
         self._lent_seed[:] = self._options.seed
         state = shard_dicts.entry("twinstep.seed", FRAMEWORK.from_numpy(self._lent_seed[:1]))
         state |= shard_dicts.entry("twinstep.skipped_steps", self._engine.counter(1))
-        for position, record in self._records().items():
+        for position, record in self._lent(self._records()).items():
             if id(param := params[position]) not in named:
                 raise ValueError(
                     f"the model's sharded_state_dict has no {stock_format.name_of(param)}"

@@ -5,18 +5,12 @@
 // and stored only if none of them would have acted. Otherwise it is stepped again with them.
 #pragma once
 
-#include "../step/step_element.h"
-#include "prefetch.h"
-#include "vector.h"
+#include "../../step/step_element.h"
+#include "block.h"
+#include "update_packed.h"
 
 namespace twinstep {
 namespace {
-
-// A tensor's arrays, with the size of their elements.
-struct Array {
-  void* data;
-  int bytes;  // 0 if there is no such array
-};
 
 template <class Rule>
 struct Arrays {
@@ -44,14 +38,6 @@ struct Arrays {
   }
 };
 
-// Returns 0, step, 2 * step and so on.
-template <class L>
-TS_INLINE typename L::Bits lane_numbers(int step) {
-  typename L::Bits numbers{};
-  for (int i = 0; i < L::kLanes; ++i) numbers[i] = i * step;
-  return numbers;
-}
-
 template <class Rule, class L>
 __attribute__((noinline)) void step_with_guards(const Entry& e, const Decision& decision,
                                                 int64_t begin, int64_t end) {
@@ -70,62 +56,6 @@ __attribute__((noinline)) void step_with_guards(const Entry& e, const Decision& 
     arrays.for_each_written(
         [&](Array a, Bits bits) TS_INLINE_LAMBDA { L::store(a.data, i, a.bytes, count, bits); }, s);
   });
-}
-
-// A block has enough vectors for their square roots and divisions to overlap, and few enough to
-// stay in registers.
-constexpr int kBlockVectors = 4, kBlock = kBlockVectors * kFloatLanes;
-
-// Tells which elements of a block each of its vectors holds.
-template <bool Interleaved>
-struct Block {
-  using L = Vector<float>;
-  int64_t first;
-
-  TS_INLINE Words index(int k) const { return lane_numbers<L>(1) + uint32_t(at(k)); }
-  TS_INLINE Words load(Array a, int k) const {
-    return L::load(a.data, at(k), a.bytes, kFloatLanes);
-  }
-  TS_INLINE Floats load_values(Array a, int dtype, int k) const {
-    return L::load_values(a.data, at(k), dtype, kFloatLanes);
-  }
-  TS_INLINE void store_two(Array a, int k, Words one, Words other) const {
-    L::store(a.data, at(k), a.bytes, kFloatLanes, one);
-    L::store(a.data, at(k + 1), a.bytes, kFloatLanes, other);
-  }
-
- private:
-  TS_INLINE int64_t at(int k) const { return first + k * kFloatLanes; }
-};
-
-// If all arrays are of 16 bits, two vectors hold the even and the odd elements of one full load.
-// That takes a shift or a mask where widening and narrowing take three instructions.
-template <>
-struct Block<true> {
-  using L = Vector<float>;
-  int64_t first;
-
-  TS_INLINE Words index(int k) const { return lane_numbers<L>(2) + uint32_t(at(k) + k % 2); }
-  TS_INLINE Words load(Array a, int k) const {
-    const Words both = L::load(static_cast<uint16_t*>(a.data) + at(k), 0, 4, kFloatLanes);
-    return k % 2 ? both >> 16 : both & 0xffffu;
-  }
-  TS_INLINE Floats load_values(Array a, int dtype, int k) const {
-    return decode<L>(load(a, k), dtype);
-  }
-  TS_INLINE void store_two(Array a, int k, Words even, Words odd) const {
-    L::store(static_cast<uint16_t*>(a.data) + at(k), 0, 4, kFloatLanes, even | odd << 16);
-  }
-
- private:
-  TS_INLINE int64_t at(int k) const { return first + k / 2 * 2 * kFloatLanes; }
-};
-
-template <class F>
-constexpr bool kInterleaved = kAll16Bit<F> && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
-
-TS_INLINE void prefetch_block(Array a, int64_t first) {
-  prefetch(a.data, first * a.bytes + kWriteAheadBytes, kBlock * a.bytes);
 }
 
 // Steps whole blocks from `begin` on. Returns where it stopped: at one that needs the guards, or
@@ -188,7 +118,9 @@ using CpuFormats =
 
 template <class Rule>
 void step_range(const Entry& e, int64_t begin, int64_t end, const Decision& decision) {
-  if (mixes_float64(e.format)) {
+  if (is_packed(e.format)) {
+    step_packed<Rule>(e, decision, begin, end);
+  } else if (mixes_float64(e.format)) {
     for (int64_t i = begin; i < end; ++i) step_element<Rule>(e, decision, i);
   } else if (e.format.weight == TS_FLOAT64) {
     step_with_guards<Rule, Vector<double>>(e, decision, begin, end);

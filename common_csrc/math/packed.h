@@ -1,0 +1,186 @@
+// 8-bit moments, which this source calls packed. docs/memory.md gives the format and its reasons.
+//
+// A block is 32 neighbouring elements. It has one byte, a code, for each element of each array, and
+// a head of 32 bits for each two arrays, which says what the codes mean. All zeros stand for zeros.
+// Every value that codes can stand for is a bfloat16, and packing such values again changes none.
+#pragma once
+
+#include "lanes.h"
+
+namespace twinstep {
+
+constexpr int kPackedBlock = 32, kMostHeads = 2;
+
+// How a rule's arrays are packed.
+enum class Packing {
+  kSteps,    // One array, in equal steps. An error is small beside the block's largest value.
+  kSigns,    // One array, as a sign and a size on a grid. An error is small beside its own value.
+  kSquares,  // Means of squares on a grid, and before them an array in steps of the first's root.
+};
+
+// Where the parts of a tensor's packed state lie, in bytes: the codes of each array, then the
+// heads.
+struct PackedLayout {
+  int64_t pitch;
+  int arrays;
+
+  TS_INLINE PackedLayout(int64_t numel, int arrays)
+      : pitch((numel + kPackedBlock - 1) / kPackedBlock * kPackedBlock), arrays(arrays) {}
+
+  TS_INLINE int head_count() const { return (arrays + 1) / 2; }
+  TS_INLINE int64_t codes(int array, int64_t element) const { return array * pitch + element; }
+  // `element` is the first of a block.
+  TS_INLINE int64_t heads(int which, int64_t element) const {
+    return arrays * pitch + ((which * pitch + element) >> 3);
+  }
+  TS_INLINE int64_t bytes() const { return (heads(head_count(), 0) + 15) / 16 * 16; }
+};
+
+// A Team is the part of a back end that holds whole blocks, as kCount values of lanes.
+//
+// - for_each(body) calls body(k) for each of those values.
+// - largest(value) returns the largest value(k) of each block, as unsigned integers.
+// - spread(x, k) takes something of each block, and returns that of the block of value k.
+
+// A grid is `Levels` neighbouring floats whose low `shift` bits are 0, and code 0 stands for zero.
+// It ends at the block's largest value, and is as fine as the block's smallest one allows. Where it
+// ends does not move its points, so a block that changes slowly gets no noise from that.
+template <class Bits, uint32_t Levels>
+struct Grid {
+  static constexpr uint32_t kFinest = 16, kCoarsest = 21;
+  Bits shift, base;  // Code c stands for the bits `base + (c << shift)`.
+
+  static TS_INLINE Grid of(Bits head) {
+    const Bits shift = head >> 8 & 31u;
+    return {shift, (head & 0xffff0000u) - ((Bits{} + Levels) << shift)};
+  }
+
+  static TS_INLINE Bits head_for(Bits high, Bits low) {
+    const Bits one = Bits{} + 1u;
+    Bits shift = Bits{} + kFinest;
+    for (uint32_t s = kFinest; s < kCoarsest; ++s) {
+      shift += ((high + ((1u << s) - 1)) >> s) - (low >> s) >= Levels ? one : Bits{};
+    }
+    const Bits mask = (one << shift) - 1u;
+    return ((high + mask) & ~mask) | shift << 8;
+  }
+
+  template <class Team>
+  TS_INLINE Grid at(int k) const {
+    return {Team::spread(shift, k), Team::spread(base, k)};
+  }
+
+  TS_INLINE Bits value(Bits code) const { return code == 0u ? Bits{} : base + (code << shift); }
+};
+
+// Turns the floats' bits in `x` into codes, and returns the heads. It calls then(k, rounded bits).
+// A value below the grid is raised to it, and so never becomes zero beside a large one.
+template <class Team, bool Signed, class Bits, class Then>
+TS_INLINE Bits pack_on_grid(Bits* x, const Bits* random, Then then) {
+  using G = Grid<Bits, Signed ? 127 : 255>;
+  const auto size = [&](int k) TS_INLINE_LAMBDA { return Signed ? x[k] & 0x7fffffffu : x[k]; };
+  const Bits low = 0u - Team::largest([&](int k) TS_INLINE_LAMBDA { return 0u - size(k); });
+  const Bits head = G::head_for(Team::largest(size), low);
+  const G grids = G::of(head);
+  const Bits spacing = (Bits{} + 1u) << grids.shift, masks = spacing - 1u;
+  const Bits lowest = grids.base + spacing < 0x80000000u ? grids.base + spacing : Bits{};
+  Team::for_each([&](int k) TS_INLINE_LAMBDA {
+    const G grid = grids.template at<Team>(k);
+    const Bits mask = Team::spread(masks, k), exact = size(k);
+    const Bits point = at_least((exact + (random[k] & mask)) & ~mask, Team::spread(lowest, k));
+    const Bits code = exact == 0u ? Bits{} : (point - grid.base) >> grid.shift;
+    x[k] = Signed ? code | (x[k] >> 24 & 0x80u) : code;
+    then(k, exact == 0u ? Bits{} : point);
+  });
+  return head;
+}
+
+// Turns the floats' bits in `x` into signed multiples of a step, and returns the heads. The step is
+// the power of two that puts the block's largest value at 127 or below.
+template <class Team, class Real, class Bits>
+TS_INLINE Bits pack_in_steps(Bits* x, const Bits* random) {
+  const Bits largest = Team::largest([&](int k) TS_INLINE_LAMBDA { return x[k] & 0x7fffffffu; });
+  const Bits exponent = at_least((largest + 0x1ffffu) >> 23, Bits{} + (133u - 60)) - 133u;
+  const Bits inverse_steps = (127u - exponent) << 23;
+  Team::for_each([&](int k) TS_INLINE_LAMBDA {
+    const Real fraction = bit_cast<Real>((random[k] >> 9 & 0x7ff000u) | 0x3f800800u) - 1.0f;
+    const Real y = bit_cast<Real>(x[k]) * bit_cast<Real>(Team::spread(inverse_steps, k)) + fraction;
+    // This sum has the integer nearest to y in its low bits. The code is the floor of y.
+    const Real nearest = y + 0x1.8p23f;
+    x[k] = (bit_cast<Bits>(nearest) + (nearest - 0x1.8p23f > y ? ~Bits{} : Bits{})) & 0xffu;
+  });
+  return exponent & 0xffu;
+}
+
+// Reads and writes the blocks that a Team holds. `arrays` counts the arrays that the tensor has.
+template <Packing P, class L, class Team>
+struct Packer {
+  using Real = typename L::Real;
+  using Bits = typename L::Bits;
+
+  // The meaning of the codes, from the heads.
+  struct Reader {
+    using G = Grid<Bits, P == Packing::kSigns ? 127 : 255>;
+    G grids[kMostHeads];
+    Bits steps;
+
+    TS_INLINE explicit Reader(const Bits* heads)
+        : grids{G::of(heads[0]), G::of(heads[1])},
+          steps((((heads[0] & 0xffu) ^ 0x80u) - 1u) << 23) {}
+
+    TS_INLINE void read(Real* state, const Bits* codes, int arrays, int k) const {
+      const auto on_grid = [&](int which, Bits code) TS_INLINE_LAMBDA {
+        return grids[which].template at<Team>(k).value(code);
+      };
+      if constexpr (P == Packing::kSigns) {
+        state[0] = bit_cast<Real>(on_grid(0, codes[0] & 0x7fu) | (codes[0] & 0x80u) << 24);
+        return;
+      }
+      // The code becomes the low bits of a float near 2^23, which needs no conversion.
+      const Real multiple = bit_cast<Real>(codes[0] ^ 0x4b000080u) - (0x1p23f + 128);
+      state[0] = multiple * bit_cast<Real>(Team::spread(steps, k));
+      if constexpr (P == Packing::kSquares) {
+        const Bits square = on_grid(0, codes[1]);
+        state[0] = state[0] * bit_cast<Real>(((square >> 24) + 64u) << 23);
+        state[1] = bit_cast<Real>(square);
+        if (arrays == 3) state[2] = bit_cast<Real>(on_grid(1, codes[2]));
+      }
+    }
+  };
+
+  // The bits of a value of an array, as `pack` takes them. A NaN would spoil its whole block, so it
+  // becomes 0. The step that made it has left the element's weight NaN.
+  template <class Lanes>
+  static TS_INLINE Bits admitted(int array, Real x) {
+    if (kGuarded<Lanes>) {
+      const Real held = saturated<L>(x, kLargestState<L>);
+      x = array == 0 ? (x == x ? held : Real{}) : (x > Real{} ? held : Real{});
+    }
+    return bit_cast<Bits>(x);
+  }
+
+  // Turns admitted values into codes, in place. Rounding is stochastic: rounded to nearest, a mean
+  // of squares would stop decaying. All grids use the low bits of `random`, and steps the high.
+  static TS_INLINE void pack(Bits (*values)[Team::kCount], const Bits* random, int arrays,
+                             Bits* heads) {
+    const auto nothing = [](int, Bits) TS_INLINE_LAMBDA {};
+    if constexpr (P == Packing::kSteps) {
+      heads[0] = pack_in_steps<Team, Real>(values[0], random);
+    } else if constexpr (P == Packing::kSigns) {
+      heads[0] = pack_on_grid<Team, true>(values[0], random, nothing);
+    } else {
+      // The divisor is a power of two near the root. Only betas that let the squares fade faster
+      // than the mean reach the bound, which keeps the rest of the block finite.
+      const auto over_root = [&](int k, Bits square) TS_INLINE_LAMBDA {
+        const Real inverse_root = bit_cast<Real>((190u - (square >> 24)) << 23);
+        const Real ratio = bit_cast<Real>(values[0][k]) * inverse_root;
+        values[0][k] = bit_cast<Bits>(saturated<L>(ratio, 0x1p24));
+      };
+      heads[0] = pack_on_grid<Team, false>(values[1], random, over_root);
+      heads[0] |= pack_in_steps<Team, Real>(values[0], random);
+      if (arrays == 3) heads[1] = pack_on_grid<Team, false>(values[2], random, nothing);
+    }
+  }
+};
+
+}  // namespace twinstep

@@ -1,0 +1,1 @@
+"""What a step adds when it runs on several devices or ranks."""
