@@ -20,6 +20,7 @@ MODES: dict[str, dict[str, Any]] = {
     "bfloat16, remainder": {"master_weights": "remainder"},
     "bfloat16, remainder, bf16 moments": {"master_weights": "remainder", **COMPACT},
     "bfloat16, stochastic, bf16 moments": {"master_weights": "stochastic", **COMPACT},
+    "bfloat16, stochastic, 8-bit moments": {"master_weights": "stochastic", "moment_dtype": "int8"},
     "bfloat16, no master": {"master_weights": False},
 }
 TEXT = torch.tensor(list("".join(topics.values()).encode("ascii", "ignore")))

@@ -54,7 +54,7 @@ def bench(monkeypatch, tmp_path):
 def test_the_benchmark_runs_every_task(bench, paddle_cpu, tmp_path):
     status, tables = bench("--tasks", *tasks.TASKS, "--plot", tmp_path / "bench.png")
     assert status == 0
-    tables = dict(zip(tasks.TASKS, tables, strict=True))
+    tables = dict(zip([task for task in tasks.TASKS if task != "offload"], tables, strict=True))
     for task, rule, moved in (
         ("step", "AdamW", 32),
         ("sgd", "SGD", 16),
@@ -70,7 +70,7 @@ def test_the_benchmark_runs_every_task(bench, paddle_cpu, tmp_path):
 def test_a_gpu_gets_device_host_and_replayed_times(bench):
     get_driver("torch", "cuda")
     options = "--device", "cuda", "--framework", "torch"
-    status, (step, *_) = bench(*options, "--tasks", "step", "16-bit", "iterations")
+    status, (step, *_) = bench(*options, "--tasks", "step", "16-bit", "offload", "iterations")
     assert status == 0
     for name in ("twinstep.torch", "twinstep.torch, replayed", "torch fused=True recipe"):
         assert step[name]["device_ms"] and step[name]["host_ms"]

@@ -85,9 +85,9 @@ def paddle_ways(folder):
 def case_a_distributed_checkpoint_resumes_in_any_layout(w):
     alone = w.new_groups([[0], [1]])
     layouts = [{"bucket_cap_mb": 1e-9}, {"process_group": alone}, {}]
-    for index, options in enumerate((OPTIONS, COMPACT)):
+    for index, options in enumerate((OPTIONS, OPTIONS | {"moment_dtype": "int8"}, COMPACT)):
         ways = (torch_ways if w.d.name == "torch" else paddle_ways)(w.folder / f"ways{index}")
-        for save, load in list(ways)[: 1 if index else None]:
+        for save, load in list(ways)[: 1 if options is COMPACT else None]:
             saved = Uneven(w, **options).train(range(7))
             save(saved)
             resumed = [

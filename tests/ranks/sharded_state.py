@@ -122,6 +122,34 @@ def case_checkpoints_cross_sizes_classes_and_frameworks(w):
     assert run.optimizer.skipped_steps.item() == 2
 
 
+def case_8_bit_moments_have_the_bits_of_one_process_and_cross_to_it(w):
+    d, path, runs = w.d, w.folder / "packed.safetensors", []
+    options = {"master_weights": "stochastic", "moment_dtype": "int8"}
+    for kind in ("Distributed", "AdamW", "Distributed", "AdamW"):
+        model = on_device(d, d.lib.nn.Linear(41, 29))
+        model.to(dtype=d.lib.bfloat16)
+        params = list(model.parameters())
+        for param in params:
+            d.fw.clear(param.detach())
+        runs.append((model, d.optimizer(params, kind, **options), params))
+
+    def step(model, optimizer, params, seed):
+        random = np.random.default_rng(seed)
+        d.set_grads(
+            params, [array(random.integers(-7, 8, p.shape) * 1.5, "bfloat16") for p in params]
+        )
+        optimizer.step()
+        return whole_state(w, optimizer, params)
+
+    for seed in range(3):
+        assert_same_bits(*(step(*run, seed) for run in runs[:2]))
+    d.ts.save_checkpoint(path, *runs[0][:2])
+    for run in runs[2:]:
+        d.ts.load_checkpoint(path, *run[:2])
+    states = [step(*run, 3) for run in runs]
+    assert_same_bits(states[1:], states[:1] * 3)
+
+
 def case_state_is_sharded(w):
     d = w.d
     params = [d.parameter(np.zeros(size, np.float32)) for size in (50_000, 700, 33_333)]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from helpers import INF, KINDS, assert_same_bits
+from helpers import INF, KINDS, assert_same_bits, relative_error
 from ranks.engines import (
     LIMIT,
     SETTINGS,
@@ -152,6 +152,37 @@ def case_distributed_checkpoint_reshards(w):
     assert states[1][0]["step"] == STEPS
     train(d, *runs[1], d.ts.GradScaler(), [w.rank], False, steps=[9])
     assert runs[1][1].state[next(runs[1][0].parameters())]["step"] == STEPS + 1
+
+
+def case_8_bit_moments_of_dtensors_resume_and_reshard(w):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint import state_dict as states
+
+    d, runs = w.d, []
+    for over in (mesh((4,)), mesh((4,)), mesh((2, 2), ("replicate", "shard"))):
+        model = fully_sharded(network(d), over)
+        runs.append((model, ours(d, model.parameters(), moment_dtype="int8")))
+
+    def moments(model, optimizer):
+        entries = [optimizer.state[p] for p in model.parameters()]
+        found = [whole(entry[key]) for entry in entries for key in ("exp_avg", "exp_avg_sq")]
+        return [d.numpy(each.float()) for each in found]
+
+    train(d, *runs[0], d.ts.GradScaler(), [w.rank], False)
+    for index, flat in enumerate((False, True)):
+        options, path = states.StateDictOptions(flatten_optimizer_state_dict=flat), f"packed{index}"
+        saved = dict(zip("mo", states.get_state_dict(*runs[0], options=options), strict=True))
+        dcp.save(saved, checkpoint_id=w.folder / path)
+        for run in runs[1:]:
+            state = dict(zip("mo", states.get_state_dict(*run, options=options), strict=True))
+            dcp.load(state, checkpoint_id=w.folder / path)
+            states.set_state_dict(
+                *run, model_state_dict=state["m"], optim_state_dict=state["o"], options=options
+            )
+        assert relative_error(moments(*runs[2]), moments(*runs[0])) < 0.02
+        for run in runs:
+            train(d, *run, d.ts.GradScaler(), [w.rank], False, steps=[9])
+        assert_same_bits(moments(*runs[1]), moments(*runs[0]))
 
 
 def case_votes_are_counted_on_the_host_beside_a_gpu_only_group(w):

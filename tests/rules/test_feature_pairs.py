@@ -52,6 +52,14 @@ def state_format(**options):
     return check
 
 
+def offload(d, column, folder):
+    with EmulatedGpu(seed=1) as gpu, gpu.offloading(d.fw):
+        runs = [Run(d, **column(d), offload_state=on).train(range(5)) for on in (True, False)]
+        assert gpu.settings.pinned_pieces
+        assert_same_bits(*(run.everything() for run in runs))
+        del runs
+
+
 def another_clip(d, column, folder):
     clip = (
         d.lib.nn.ClipGradByValue(0.125)
@@ -152,6 +160,8 @@ ROWS = {
     '`master_weights="remainder"`': state_format(master_weights="remainder"),
     '`master_weights="stochastic"`': state_format(master_weights="stochastic"),
     '`moment_dtype="bfloat16"`': state_format(moment_dtype="bfloat16"),
+    '`moment_dtype="int8"`': state_format(moment_dtype="int8"),
+    "`offload_state=True`": offload,
     "Any other clip": another_clip,
     "The stock scaler": stock_scaler,
     "Graph capture": capture,

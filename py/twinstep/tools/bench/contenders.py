@@ -43,7 +43,7 @@ class Contender:
     make: Callable[[Driver, Params], Step]
     scaled: bool = True  # whether its gradients carry the loss scale
     dtype: str = "float32"
-    moved: int = 0  # for ours: the fewest bytes per parameter that can do the job
+    moved: float = 0  # for ours: the fewest bytes per parameter that can do the job
     threads: int | None = None  # if not the run's
     instruction_set: str | None = None  # if not the fastest
     replayed: bool = False  # whether it is captured in a CUDA graph

@@ -25,6 +25,8 @@ _COLUMNS: list[tuple[str, str, Callable[..., str]]] = [
     ("us per tensor", "each_tensor_us", _figure),
     ("of floor", "share_of_floor", "{:.0%}".format),
     ("peak MB", "peak_mb", "{:,.0f}".format),
+    ("bytes each", "device_bytes", "{:.2f}".format),
+    ("on the host", "host_bytes", "{:.2f}".format),
     ("error", "error", "{:.0e}".format),
 ]
 

@@ -10,9 +10,10 @@ import numpy as np
 
 import twinstep
 from twinstep import _core
+from twinstep.core.memory.offload import Offload
 from twinstep.tools import reference
 from twinstep.tools.bench.contenders import SCALE, Contender, Rule, Step
-from twinstep.tools.bench.memory import free_bytes, watch_memory
+from twinstep.tools.bench.memory import free_bytes, used_bytes, watch_memory
 from twinstep.tools.bench.shapes import Shapes, count_elements
 from twinstep.tools.bench.tasks import Task
 from twinstep.tools.bench.timing import (
@@ -50,6 +51,7 @@ class Run:
         self.contender, self._options = contender, options
         d, dtype = contender.driver, contender.dtype
         source = d.tensor(reference.narrow(_noise() * (SCALE if contender.scaled else 1), dtype))
+        before = used_bytes(d)
         self._params = [d.wrap(_zeros(d, shape, dtype)) for shape in shapes]
         self._refills = []
         for param, shape in zip(self._params, shapes, strict=True):
@@ -71,6 +73,8 @@ class Run:
         self._prepare()
         self._step()
         self.peak_mb = peak()
+        held = zip(used_bytes(d), before, strict=True)
+        self.bytes_each = [(now - then) / count_elements(shapes) for now, then in held]
 
     def _prepare(self) -> None:
         """Writes fresh gradients, as a backward pass would."""
@@ -130,13 +134,29 @@ def _moving_bytes(d: Driver, rule: Rule, elements: int, threads: int) -> Step:
     return move
 
 
-def floor_name(rule: Rule) -> str:
-    return f"memory floor ({rule.moved} bytes)"
+def _crossing_bus(d: Driver, rule: Rule, elements: int) -> Step:
+    """Copies half of those bytes from pinned memory, and then the other half to it."""
+    size, place = elements * rule.moved // 8, d.place()
+    on_gpu = d.fw.full(size, 0.1, "float32", place)
+    on_host = Offload(d.fw, d.fw.gpu_number(place) or 0).zeros(size, "float32")
+
+    def cross() -> None:
+        d.fw.assign(on_gpu, on_host)
+        d.fw.assign(on_host, on_gpu)
+
+    return cross
 
 
-def _floor_timer(d: Driver, rule: Rule, elements: int, options: Options) -> Callable[[], Sample]:
+def floor_name(task: Task) -> str:
+    return f"{'bus' if task.crosses_bus else 'memory'} floor ({task.rule.moved} bytes)"
+
+
+def _floor_timer(d: Driver, task: Task, elements: int, options: Options) -> Callable[[], Sample]:
     timed = min(elements, _MOST_FLOOR_ELEMENTS)
-    move = _moving_bytes(d, rule, timed, options.threads)
+    if task.crosses_bus:
+        move = _crossing_bus(d, task.rule, timed)
+    else:
+        move = _moving_bytes(d, task.rule, timed, options.threads)
 
     def timer() -> Sample:
         sample = time_step(d, move, warm=options.warm)
@@ -155,6 +175,9 @@ def step_table(
     contenders = [
         c for d in drivers[: None if task.in_every_framework else 1] for c in task.contenders(d)
     ]
+    if not contenders:
+        notify(f"left out {label}, which needs a GPU")
+        return []
     # A contender holds its weights, gradients and state. Some copy the gradients in their step.
     each, free = elements * task.rule.moved // 2, free_bytes(first)
     if each + 4 * elements > free:
@@ -174,10 +197,12 @@ def step_table(
         entered.extend(run.contender for run in runs)
         timers: list[tuple[str, Callable[[], Sample]]] = [(r.contender.name, r.time) for r in runs]
         if with_floor:
-            timers += [(floor_name(task.rule), _floor_timer(first, task.rule, elements, options))]
+            timers += [(floor_name(task), _floor_timer(first, task, elements, options))]
         found = race(label, timers, rounds)
         for result, run in zip(found, runs, strict=False):
             result.peak_mb = run.peak_mb
+            if elements > 10**7:  # For fewer, the figures would be the allocator's noise.
+                result.device_bytes, result.host_bytes = (*run.bytes_each, None)[:2]
         results.extend(found)
 
     for heat in [contenders] if together else [*([c] for c in contenders), []]:

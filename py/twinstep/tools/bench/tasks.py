@@ -71,18 +71,32 @@ def whole_step(d: Driver, rule: Rule = ADAMW) -> Iterator[Contender]:
     yield from peers.whole_step(d, rule)
 
 
+_REMAINDER, _STOCHASTIC = {"master_weights": "remainder"}, {"master_weights": "stochastic"}
+_BFLOAT16, _INT8 = {"moment_dtype": "bfloat16"}, {"moment_dtype": "int8"}
+# The weights' dtype, the rest of the name, the bytes of state for each parameter, and the options.
+_MODES: list[tuple[str, str, float, dict[str, Any]]] = [
+    ("float16", "", 12, {}),
+    ("bfloat16", "", 12, {}),
+    ("bfloat16", ", remainder", 10, _REMAINDER),
+    ("bfloat16", ", remainder, bf16 moments", 6, _REMAINDER | _BFLOAT16),
+    ("bfloat16", ", stochastic, bf16 moments", 4, _STOCHASTIC | _BFLOAT16),
+    ("bfloat16", ", remainder, 8-bit moments", 4.125, _REMAINDER | _INT8),
+    ("bfloat16", ", stochastic, 8-bit moments", 2.125, _STOCHASTIC | _INT8),
+]
+
+
 def _our_16_bit_steps(d: Driver) -> Iterator[Contender]:
-    compact = {"moment_dtype": "bfloat16"}
-    modes: list[tuple[str, str, int, dict[str, Any]]] = [
-        ("float16", "", 32, {}),
-        ("bfloat16", "", 32, {}),
-        ("bfloat16", ", remainder", 28, {"master_weights": "remainder"}),
-        ("bfloat16", ", remainder, bf16 moments", 20, {"master_weights": "remainder", **compact}),
-        ("bfloat16", ", stochastic, bf16 moments", 16, {"master_weights": "stochastic", **compact}),
-    ]
-    for dtype, label, moved, options in modes:
-        name = f"twinstep.{d.name} {dtype}{label}"
-        yield Contender(name, d, partial(contenders.ours, **options), dtype=dtype, moved=moved)
+    for dtype, label, state, options in _MODES:
+        name, make = f"twinstep.{d.name} {dtype}{label}", partial(contenders.ours, **options)
+        # Gradients are read twice, and weights and state are read and written.
+        yield Contender(name, d, make, dtype=dtype, moved=8 + 2 * state)
+
+
+def offloaded(d: Driver) -> Iterator[Contender]:
+    """Each mode with its state in pinned host memory. Its floor is the bus's."""
+    for contender in _our_16_bit_steps(d) if d.device != "cpu" else ():
+        make = partial(contender.make, offload_state=True)  # type: ignore[call-arg]
+        yield replace(contender, make=make, moved=contender.moved - 8)
 
 
 def sixteen_bit(d: Driver) -> Iterator[Contender]:
@@ -95,8 +109,8 @@ def sixteen_bit(d: Driver) -> Iterator[Contender]:
 
 def each_instruction_set(d: Driver) -> Iterator[Contender]:
     """The whole step in float32, with bfloat16 weights, and with the compact state."""
-    _, bfloat16, _, compact, _ = _our_16_bit_steps(d)
-    for contender in (our_step(d), bfloat16, compact):
+    _, bfloat16, _, compact, _, packed, _ = _our_16_bit_steps(d)
+    for contender in (our_step(d), bfloat16, compact, packed):
         for name in instruction_sets():
             yield replace(contender, name=f"{contender.name}, {name}", instruction_set=name)
 
@@ -135,6 +149,7 @@ class Task:
     contenders: Callable[[Driver], Iterator[Contender]]
     rule: Rule = ADAMW  # whose memory floor is timed beside them
     in_every_framework: bool = True
+    crosses_bus: bool = False  # so that its floor is a copy to and from the host
     writes_gradients: bool = False  # so that they, and not the weights, show what was computed
 
 
@@ -144,6 +159,7 @@ TASKS = {
     "momentum": Task(partial(whole_step, rule=MOMENTUM), MOMENTUM),
     "lion": Task(partial(whole_step, rule=LION), LION),
     "16-bit": Task(sixteen_bit, in_every_framework=False),
+    "offload": Task(offloaded, in_every_framework=False, crosses_bus=True),
     "adam": Task(adam_alone),
     "clip": Task(clip_alone, writes_gradients=True),
     "instruction-sets": Task(each_instruction_set, in_every_framework=False),

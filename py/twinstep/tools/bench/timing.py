@@ -52,6 +52,8 @@ class Result:
     each_tensor_us: float | None = None
     share_of_floor: float | None = None  # by the device's time, where that is known
     peak_mb: float | None = None
+    device_bytes: float | None = None  # held for each parameter, with its weight and gradient
+    host_bytes: float | None = None  # beside a GPU's
     error: float | None = None  # how far its result is from ours
     tolerance: float = 5e-2  # the stock norms are off by up to 2e-2 on GPT-2's embedding
 
