@@ -73,6 +73,28 @@ typedef struct {
 // How a 16-bit weight keeps its precision.
 typedef enum { TS_NO_MASTER, TS_FULL_MASTER, TS_REMAINDER, TS_STOCHASTIC } ts_master;
 
+// Whose norm a tensor is clipped by.
+typedef enum {
+  TS_BY_SCOPE,     // that of its scope; scope 0 is not clipped
+  TS_BY_OWN_NORM,  // its own
+  TS_ADAPTIVE,     // its own, against the running norm in its tally
+  TS_AS_PREPARED,  // none: its tally holds the factor and the scale that TS_PREPARE left there
+} ts_clip_kind;
+
+// Where a tensor's sum of squares counts. Wherever it does not, it is still checked for overflow.
+typedef enum {
+  TS_NOWHERE,  // It is a replica, and the sums of the ranks that hold one are added.
+  TS_EVERYWHERE,
+  TS_IN_SLOT,  // It is a replica, and only the totals of the ranks that hold one are added.
+} ts_counted;
+
+// A tally is what the device holds of one tensor's clipping, in a float64 buffer.
+typedef struct {
+  double running_norm, norms_seen;   // the adaptive clip's state, which starts at 0
+  double factor, inverse_scale;      // what TS_PREPARE has decided
+  double ratio, beta, warmup_steps;  // the adaptive clip's settings
+} ts_tally;
+
 // One row of the int64 `plan`: what the caller believes of a weight, and where its state lies.
 // A `*_buffer` indexes ts_step_args.buffers, and the matching `*_offset` counts its elements.
 // Moments in a uint8 buffer are packed (math/packed.h), and take ts_packed_bytes().
@@ -84,9 +106,12 @@ typedef struct {
   int64_t moments_buffer, moments_offset;  // those arrays, each padded to TS_STATE_ALIGN elements
   int64_t master_buffer, master_offset;
   int64_t origin;   // for a shard, the index of its first element in the whole weight
-  int64_t counted;  // 0 for a replica that another rank counts: it is only checked for overflow
+  int64_t counted;  // a ts_counted
   int64_t l1;       // not 0 if ts_settings.l2 multiplies the weight's sign, and not the weight
   int64_t shape;    // the weight's ts_shape_code(), or 0 if any shape will do
+  int64_t clip;     // a ts_clip_kind
+  int64_t tally_buffer, tally_offset;  // read for the last two kinds, and for TS_PREPARE
+  int64_t written;  // for TS_PREPARE: not 0 if the gradient is to be unscaled and clipped in place
 } ts_plan_row;
 
 enum { TS_STATE_ALIGN = 16, TS_HEADER_WORDS = 11, TS_OWN_SETTINGS = 3 };
@@ -108,7 +133,7 @@ typedef struct {
   ts_list rates;        // empty, or for each row a scalar that multiplies lr, or an empty tensor
   ts_tensor plan;       // on the host
   ts_tensor settings;   // on the host
-  ts_tensor counters;   // int64: skipped this step, skipped in all, skipped in a row
+  ts_tensor counters;   // int64: three of ts_counters, or all of it and a window of norms
   ts_tensor scale;      // optional float32: the loss scale that the gradients carry
   ts_tensor found_inf;  // optional: skip if positive
   ts_tensor verdict;    // optional float64: raised to 0 by a clean step, and to 1 by a skipped one
@@ -124,6 +149,21 @@ typedef struct {
 typedef ts_step_args ts_adam_args;
 
 enum { TS_SKIP_STREAK = 50 };
+
+typedef enum { TS_STEPPED, TS_OVERFLOW, TS_SPIKE } ts_outcome;
+
+// What the device remembers of an optimizer's steps. If at least two more words follow it, they are
+// a ring of the latest norms as doubles, and a step whose norm lies far above those is skipped.
+typedef struct {
+  int64_t outcome;  // the last step's ts_outcome
+  int64_t skipped, overflows_in_a_row, spikes;
+  double sigmas;
+  int64_t norms_recorded;
+} ts_counters;
+
+// In place of a rule, this runs a step up to the update. It leaves each tensor's factor in its
+// tally, for the calls of other optimizers, and writes only the gradients that the plan names.
+enum { TS_PREPARE = -1 };
 
 // When a scaler's hysteresis credits come back.
 typedef enum { TS_REFILL_CLEAN, TS_REFILL_GROWTH, TS_REFILL_BACKOFF } ts_refill;

@@ -34,7 +34,7 @@ class JobBuilder {
       refuse("this operation has no apply phase");
     }
     if (!(norm_type > 0)) refuse("norm_type must be positive, got ", norm_type);
-    if (scopes < 1 || scopes > INT32_MAX) refuse("scopes must be positive, got ", scopes);
+    if (scopes < 1 || scopes >= 1 << kScopeBits) refuse("scopes must be positive, got ", scopes);
     if (pass.sums.numel > INT32_MAX) refuse("sums has too many cells: ", pass.sums.numel);
     job.action = action;
     job.phases = pass.phases;
@@ -60,10 +60,11 @@ class JobBuilder {
       entry.numel = grad.numel;
       entry.first_tile = job.tile_count;
       entry.slot = i;
-      entry.counted = 1;
+      entry.counted = TS_EVERYWHERE;
       entry.format.grad = grad.dtype;
       job.tile_count += tiles_in(grad.numel);
       job.element_count += grad.numel;
+      if (job.tile_count > UINT32_MAX) refuse("grads has too many elements");
     }
     if (action == Action::kClip || action == Action::kUnscale) check_disjoint(pass.grads, "grads");
   }
@@ -131,6 +132,7 @@ std::vector<ts_plan_row> plan_of_adam(const ts_tensor& plan) {
   for (int64_t i = 0; i < count; ++i) {
     std::memcpy(&rows[i], &given[i], sizeof(ShortRow));
     rows[i].arrays = rows[i].arrays != 0 ? 3 : 2;
+    rows[i].counted = rows[i].counted != 0 ? TS_EVERYWHERE : TS_NOWHERE;
   }
   return rows;
 }
@@ -171,19 +173,32 @@ void bind_weights(JobBuilder& builder, const ts_step_args& args, const ts_plan_r
     entry.row = plan.row;
     entry.scope = plan.scope;
     entry.origin = plan.origin;
-    entry.counted = plan.counted != 0;
+    if (!below(plan.counted, TS_IN_SLOT + 1) || !below(plan.clip, TS_AS_PREPARED + 1)) {
+      refuse(Name("plan", i), " has an unknown kind of counting or clipping");
+    }
+    entry.counted = plan.counted;
+    entry.clip = plan.clip;
+    entry.written = plan.written != 0;
     entry.l1 = plan.l1 != 0;
     check_arrays(plan.arrays, builder.job.rule, {"plan", i});
     bind_state(entry, plan, plan.arrays, buffers, {"plan", i});
+    if (plan.clip >= TS_ADAPTIVE || !builder.job.updates()) {
+      entry.tally = checked_tally(plan, buffers, {"plan", i});
+    }
   }
   check_disjoint(args.weights, "weights");
+  if (std::any_of(plans, plans + count, [](const ts_plan_row& plan) { return plan.written; })) {
+    thread_local std::vector<Span> known;
+    check_disjoint(args.pass.grads, "grads", known);
+  }
 }
 
 int64_t* checked_notice(const ts_tensor& notice) {
   return checked_scalar<int64_t>(notice, "notice", TS_HOST, {TS_INT64});
 }
 
-void run_step(const ts_step_args& args, int rule, const ts_plan_row* plan, int64_t count) {
+void run_step(const ts_step_args& args, int rule, const ts_plan_row* plan, int64_t count,
+              int64_t window) {
   JobBuilder builder(args.pass, Action::kStep, 2, args.scopes);
   Job& job = builder.job;
   job.rule = rule;
@@ -191,10 +206,11 @@ void run_step(const ts_step_args& args, int rule, const ts_plan_row* plan, int64
   bind_weights(builder, args, plan, count);
   builder.use_scaler(args.scale, args.verdict);
   job.found_inf = {checked_scalar<void>(args.found_inf, "found_inf", builder.device,
-                                        {TS_FLOAT32, TS_FLOAT64, TS_BOOL}),
+                                        {TS_FLOAT32, TS_FLOAT64, TS_BOOL, TS_INT64}),
                    args.found_inf.dtype};
-  job.counters = checked_array<Counters>(args.counters, "counters", builder.device, {TS_INT64},
-                                         sizeof(Counters) / 8);
+  job.counters =
+      checked_array<ts_counters>(args.counters, "counters", builder.device, {TS_INT64}, 3);
+  job.window = window < 2 ? 0 : std::min<int64_t>(window, INT32_MAX);
   job.notice = checked_notice(args.notice);
   if (args.present.dtype != TS_ABSENT) {
     job.present =
@@ -248,16 +264,16 @@ ts_status ts_unscale(const ts_pass* pass, ts_tensor scale, ts_tensor verdict) {
 
 ts_status ts_step(const ts_step_args* args, int64_t code) {
   return guarded([&] {
-    check_rule(code);
+    if (code != TS_PREPARE) check_rule(code);
     const auto [plan, count] = checked_rows<ts_plan_row>(args->plan, "plan", TS_INT64);
-    run_step(*args, code, plan, count);
+    run_step(*args, code, plan, count, args->counters.numel - int64_t{sizeof(ts_counters) / 8});
   });
 }
 
 ts_status ts_adam(const ts_adam_args* args) {
   return guarded([&] {
     const std::vector<ts_plan_row> plan = plan_of_adam(args->plan);
-    run_step(*args, kAdamCode, plan.data(), plan.size());
+    run_step(*args, kAdamCode, plan.data(), plan.size(), 0);
   });
 }
 

@@ -80,11 +80,18 @@ inline void bind_state(Entry& entry, const ts_plan_row& plan, int arrays, ts_lis
   entry.format.arrays = arrays;
 }
 
+inline ts_tally* checked_tally(const ts_plan_row& plan, ts_list buffers, Name name) {
+  const Region tally(buffers, plan.tally_buffer, plan.tally_offset, sizeof(ts_tally) / 8, 8, name);
+  if (tally.dtype != TS_FLOAT64) refuse(name, " puts a tally in a buffer of the wrong dtype");
+  return static_cast<ts_tally*>(tally.data);
+}
+
 inline void check_rule(int64_t code) {
   if (code < 0 || code >= Rules::kCount) refuse("unknown update rule ", code);
 }
 
 inline void check_arrays(int64_t arrays, int code, Name name) {
+  if (code == TS_PREPARE && arrays != 0) refuse(name, " has arrays of state, but no rule");
   Rules::visit(code, [&](auto rule) {
     using Rule = decltype(rule);
     if (arrays < Rule::kFewestArrays || arrays > kArraysOf<Rule>) {

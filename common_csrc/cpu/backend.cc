@@ -91,7 +91,8 @@ void gather_sums(const Job& job, Norm norm) {
     const double sum = combine_list(norm, tiles_in(entry.numel), [&](int64_t tile) {
       return job.tile_sums[entry.first_tile + tile];
     });
-    job.sums[job.scopes + entry.slot] = job.entry_sums[i] = counted_sum(entry, sum);
+    job.entry_sums[i] = sum;
+    job.sums[job.scopes + entry.slot] = share_of_slot(entry, sum);
   }
   for (int64_t scope = 0; scope < job.scopes; ++scope) {
     job.sums[scope] = combine_list(norm, job.entry_count, [&](int64_t i) {
@@ -123,7 +124,7 @@ void apply(const Job& job, const Kernels& kernels, int threads) {
   for_each_range(job, threads, [&](int64_t i, int64_t begin, int64_t end) {
     const Decision& decision = job.decisions[i];
     if (!decision.active) return;
-    if (job.action == Action::kStep) {
+    if (job.updates()) {
       if (end == job.entries[i].numel && i + 1 < job.entry_count) {
         const Entry& next = job.entries[i + 1];
         prefetch_start(next.weight, next.numel * size_of(next.format.weight));
@@ -147,8 +148,7 @@ class CpuBackend final : public Backend {
         for (int64_t cell = 0; cell < job.cells; ++cell) store_norm(job, norm, cell);
       });
     }
-    const bool skip = must_skip(job);
-    record_verdict(job, skip);
+    const bool skip = reach_verdict(job);
     if (job.runs(TS_APPLY)) {
       for (int64_t i = 0; i < job.entry_count; ++i) {
         decide_entry(job, job.rows[job.entries[i].row], i, skip);

@@ -60,7 +60,7 @@ class CudaBackend final : public Backend {
       });
     });
     if (!job.runs(TS_APPLY)) return;
-    if (job.action == Action::kStep) {
+    if (job.updates()) {
       const int64_t packed = std::count_if(on_host.entries, on_host.entries + job.entry_count,
                                            [](const Entry& e) { return is_packed(e.format); });
       const auto launch = [&](auto kernel) {
@@ -71,7 +71,9 @@ class CudaBackend final : public Backend {
         if (packed > 0) launch(update_packed_kernel_for<Rule>(on_host));
         if (packed == 0 || packed < job.entry_count) launch(update_kernel_for<Rule>(on_host));
       });
-    } else {
+    } else if (job.action == Action::kClip ||
+               std::any_of(on_host.entries, on_host.entries + job.entry_count,
+                           [](const Entry& e) { return e.written; })) {
       launcher.launch("launch the clip kernel", clip_kernel, tile_blocks, kTileThreads, job);
     }
   }

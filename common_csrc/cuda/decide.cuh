@@ -54,8 +54,9 @@ __device__ __forceinline__ void gather_sums(const Job& job, Norm norm) {
     });
     if (lane() == 0) job.sums[scope] = total;
   }
-  for_each_in_block(job.entry_count,
-                    [&](int64_t i) { job.sums[job.scopes + job.entries[i].slot] = entry_sums[i]; });
+  for_each_in_block(job.entry_count, [&](int64_t i) {
+    job.sums[job.scopes + job.entries[i].slot] = share_of_slot(job.entries[i], entry_sums[i]);
+  });
 }
 
 // The rows are in `payload` unless job.rows is set. By value, because nvcc 12.0 cannot compile a
@@ -80,7 +81,7 @@ __global__ void __launch_bounds__(kDecideThreads)
       const double* tiles = job.tile_sums + job.entries[i].first_tile;
       const double sum =
           combine_list(norm, tiles_in(job.entries[i].numel), [&](int64_t t) { return tiles[t]; });
-      if (lane() == 0) job.entry_sums[i] = counted_sum(job.entries[i], sum);
+      if (lane() == 0) job.entry_sums[i] = sum;
     });
     if (!arrives_last(static_cast<unsigned*>(job.table))) return;
     gather_sums(job, norm);
@@ -88,8 +89,8 @@ __global__ void __launch_bounds__(kDecideThreads)
   if (job.runs(TS_DECIDE)) {
     for_each_in_block(job.cells, [&](int64_t cell) { store_norm(job, norm, cell); });
   }
-  const bool skip = must_skip(job);
-  if (threadIdx.x == 0) record_verdict(job, skip);
+  __shared__ bool skip;
+  for_each_in_block(1, [&](int64_t) { skip = reach_verdict(job); });
   if (job.runs(TS_APPLY)) {
     for_each_in_block(job.entry_count, [&](int64_t i) {
       decide_entry(job, row_at(job, payload, job.entries[i].row), i, skip);

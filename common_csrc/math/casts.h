@@ -160,6 +160,7 @@ struct Cell {
   TS_INLINE double value_or(double otherwise) const {
     if (data == nullptr) return otherwise;
     if (dtype == TS_BOOL) return *static_cast<const uint8_t*>(data);
+    if (dtype == TS_INT64) return *static_cast<const int64_t*>(data);
     if (dtype == TS_FLOAT64) return *static_cast<const double*>(data);
     return decode<Scalar<float>>(load_bits<uint32_t>(data, 0, size_of(dtype)), dtype);
   }

@@ -55,6 +55,16 @@ PYBIND11_MODULE(_core, m) {
   m.attr("RULES") = twinstep::describe_rules();
   m.attr("SETTINGS_FIELDS") = twinstep::settings_fields();
   m.attr("PLAN_FIELDS") = twinstep::plan_fields();
+  m.attr("TALLY_FIELDS") = twinstep::tally_fields();
+  m.attr("COUNTER_FIELDS") = twinstep::counter_fields();
+  m.attr("CLIP_KINDS") = Codes{{"scope", TS_BY_SCOPE},
+                               {"own", TS_BY_OWN_NORM},
+                               {"adaptive", TS_ADAPTIVE},
+                               {"prepared", TS_AS_PREPARED}};
+  m.attr("COUNTED") =
+      Codes{{"nowhere", TS_NOWHERE}, {"everywhere", TS_EVERYWHERE}, {"in slot", TS_IN_SLOT}};
+  m.attr("OVERFLOW") = int{TS_OVERFLOW};
+  m.attr("PREPARE") = int{TS_PREPARE};
 
   m.def("same_objects", twinstep::same_objects);
   m.def("are_present", twinstep::are_present);

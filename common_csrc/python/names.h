@@ -57,12 +57,41 @@ inline py::tuple settings_fields() {
 
 inline py::tuple plan_fields() {
   using Struct = ts_plan_row;
-  return columns_of<Struct>({TS_FIELD(slot), TS_FIELD(row), TS_FIELD(scope), TS_FIELD(numel),
-                             TS_FIELD(weight_dtype), TS_FIELD(grad_dtype), TS_FIELD(master),
-                             TS_FIELD(arrays), TS_FIELD(header_buffer), TS_FIELD(header_offset),
-                             TS_FIELD(moments_buffer), TS_FIELD(moments_offset),
-                             TS_FIELD(master_buffer), TS_FIELD(master_offset), TS_FIELD(origin),
-                             TS_FIELD(counted), TS_FIELD(l1), TS_FIELD(shape)});
+  return columns_of<Struct>({TS_FIELD(slot),
+                             TS_FIELD(row),
+                             TS_FIELD(scope),
+                             TS_FIELD(numel),
+                             TS_FIELD(weight_dtype),
+                             TS_FIELD(grad_dtype),
+                             TS_FIELD(master),
+                             TS_FIELD(arrays),
+                             TS_FIELD(header_buffer),
+                             TS_FIELD(header_offset),
+                             TS_FIELD(moments_buffer),
+                             TS_FIELD(moments_offset),
+                             TS_FIELD(master_buffer),
+                             TS_FIELD(master_offset),
+                             TS_FIELD(origin),
+                             TS_FIELD(counted),
+                             TS_FIELD(l1),
+                             TS_FIELD(shape),
+                             TS_FIELD(clip),
+                             TS_FIELD(tally_buffer),
+                             TS_FIELD(tally_offset),
+                             TS_FIELD(written)});
+}
+
+inline py::tuple tally_fields() {
+  using Struct = ts_tally;
+  return columns_of<Struct>({TS_FIELD(running_norm), TS_FIELD(norms_seen), TS_FIELD(factor),
+                             TS_FIELD(inverse_scale), TS_FIELD(ratio), TS_FIELD(beta),
+                             TS_FIELD(warmup_steps)});
+}
+
+inline py::tuple counter_fields() {
+  using Struct = ts_counters;
+  return columns_of<Struct>({TS_FIELD(outcome), TS_FIELD(skipped), TS_FIELD(overflows_in_a_row),
+                             TS_FIELD(spikes), TS_FIELD(sigmas), TS_FIELD(norms_recorded)});
 }
 
 #undef TS_FIELD

@@ -3,14 +3,16 @@
 #pragma once
 
 #include "../math/loss_scale.h"
+#include "../math/spikes.h"
 #include "job.h"
 
 namespace twinstep {
 
-// Returns what an entry adds to its slot and to the totals. A replica of a tensor that another rank
-// counts adds nothing, unless it has overflowed.
-TS_INLINE double counted_sum(const Entry& entry, double sum) {
-  return entry.counted || !is_finite(sum) ? sum : 0;
+// What an entry adds to a cell where it does not count: nothing, unless it has overflowed.
+TS_INLINE double only_overflow(double sum) { return is_finite(sum) ? 0 : sum; }
+
+TS_INLINE double share_of_slot(const Entry& entry, double entry_sum) {
+  return entry.counted != TS_NOWHERE ? entry_sum : only_overflow(entry_sum);
 }
 
 TS_INLINE bool is_present(const Job& job, int64_t cell) {
@@ -19,7 +21,8 @@ TS_INLINE bool is_present(const Job& job, int64_t cell) {
 
 // An entry counts towards scope 0, which is all gradients, and towards the scope of its clip.
 TS_INLINE double share_of_scope(const Entry& entry, double entry_sum, int64_t scope) {
-  return scope == 0 || entry.scope == scope ? entry_sum : 0;
+  if (scope != 0 && entry.scope != scope) return 0;
+  return entry.counted == TS_EVERYWHERE ? entry_sum : only_overflow(entry_sum);
 }
 
 TS_INLINE double norm_at(const Job& job, int64_t cell) {
@@ -41,33 +44,48 @@ TS_INLINE void store_norm(const Job& job, Norm kind, int64_t cell) {
   }
 }
 
-TS_INLINE bool must_skip(const Job& job) {
-  return job.runs(TS_DECIDE) && !is_finite(norm_at(job, 0));
-}
-
-TS_INLINE void record_verdict(const Job& job, bool skip) {
+// Returns whether to skip, and records that. One thread calls it, once.
+TS_INLINE bool reach_verdict(const Job& job) {
+  const bool decides = job.runs(TS_DECIDE);
+  const bool overflow = decides && !is_finite(norm_at(job, 0));
   const bool saw_gradients = (job.entry_count > 0 || !job.runs(TS_MEASURE)) && is_present(job, 0);
-  if (job.verdict != nullptr && job.runs(TS_DECIDE) && (skip || saw_gradients)) {
-    *job.verdict = at_least(*job.verdict, skip ? 1.0 : 0.0);
+  if (job.verdict != nullptr && decides && (overflow || saw_gradients)) {
+    *job.verdict = at_least(*job.verdict, overflow ? 1.0 : 0.0);
   }
-  if (job.counters != nullptr && job.runs(TS_APPLY)) {
-    Counters& c = *job.counters;
-    c = {skip, c.skipped_in_all + skip, skip ? c.skipped_in_a_row + 1 : 0};
-    if (c.skipped_in_a_row >= TS_SKIP_STREAK && job.notice != nullptr) {
-      *static_cast<volatile int64_t*>(job.notice) = 1;
-    }
+  if (job.counters == nullptr || !job.runs(TS_APPLY)) return overflow;
+
+  ts_counters& c = *job.counters;
+  const bool spike =
+      decides && !overflow && job.window != 0 && RecentNorms{c, job.window}.record(norm_at(job, 0));
+  c.outcome = overflow ? TS_OVERFLOW : spike ? TS_SPIKE : TS_STEPPED;
+  c.skipped += overflow || spike;
+  c.overflows_in_a_row = overflow ? c.overflows_in_a_row + 1 : 0;
+  if (spike) ++c.spikes;
+  if (c.overflows_in_a_row >= TS_SKIP_STREAK && job.notice != nullptr) {
+    *static_cast<volatile int64_t*>(job.notice) = 1;
   }
+  return overflow || spike;
 }
 
-TS_INLINE double factor_for(const Job& job, const Entry& entry, const ts_settings& s) {
-  return clip_factor(norm_at(job, entry.scope), s.clip_limit, s.clip_eps);
+TS_INLINE double factor_for(const Job& job, int64_t cell, const ts_settings& s) {
+  return clip_factor(norm_at(job, cell), s.clip_limit, s.clip_eps);
+}
+
+// The factor by which a step clips an entry.
+TS_INLINE double factor_in_step(const Job& job, const Entry& entry, const ts_settings& s) {
+  if (entry.clip == TS_AS_PREPARED) return entry.tally->factor;
+  if (entry.scope == 0) return 1;
+  const int64_t own = job.scopes + entry.slot;
+  const double factor = factor_for(job, entry.clip == TS_BY_OWN_NORM ? own : entry.scope, s);
+  if (entry.clip != TS_ADAPTIVE) return factor;
+  return adaptive_factor(*entry.tally, norm_at(job, own), factor);
 }
 
 TS_INLINE void decide_entry(const Job& job, const Row& row, int64_t index, bool skip) {
   const Entry& entry = job.entries[index];
   Decision& decision = job.decisions[index];
   if (job.action == Action::kClip) {
-    decision.factor = factor_for(job, entry, row.settings);
+    decision.factor = factor_for(job, entry.scope, row.settings);
     decision.active = !skip && decision.factor != 1;
     return;
   }
@@ -81,13 +99,22 @@ TS_INLINE void decide_entry(const Job& job, const Row& row, int64_t index, bool 
   if (!decision.active) return;
   const ts_settings& s = header.settings;
   const int64_t step = ++header.step;
+  const double factor = factor_in_step(job, entry, s);
+  decision.inverse_scale =
+      entry.clip == TS_AS_PREPARED ? entry.tally->inverse_scale : inverse_scale(job.scale);
+  if (job.rule == TS_PREPARE) {
+    entry.tally->factor = factor;
+    entry.tally->inverse_scale = decision.inverse_scale;
+    decision.factor = decision.inverse_scale * factor;
+    decision.active = entry.written && decision.factor != 1;
+    return;
+  }
   const double lr = s.lr * row.rate_cell().value_or(1);
   Rules::visit(job.rule, [&](auto rule) { rule.terms(decision.terms, s.own, lr, step); });
   decision.decay = lr * s.decay;
   decision.l2 = s.l2;
   decision.l1 = entry.l1;
-  decision.inverse_scale = inverse_scale(job.scale);
-  decision.factor = s.sign * (entry.scope != 0 ? factor_for(job, entry, s) : 1);
+  decision.factor = s.sign * factor;
   decision.random_key = random_key(job.seed, step, entry.slot);
 }
 

@@ -20,6 +20,8 @@ TS_INLINE constexpr int64_t padded(int64_t numel) {
   return (numel + TS_STATE_ALIGN - 1) / TS_STATE_ALIGN * TS_STATE_ALIGN;
 }
 
+constexpr int kScopeBits = 26;
+
 // One tensor of a call. At 80 bytes, 400 of them fit in the arguments of one kernel launch.
 struct Entry {
   void* grad;
@@ -27,11 +29,12 @@ struct Entry {
   void* moments;
   void* master;
   Header* header;
+  ts_tally* tally;
   int64_t numel;
-  int64_t first_tile;  // tiles are numbered through all entries
-  int32_t slot, row, scope;
+  uint32_t first_tile;  // tiles are numbered through all entries
+  int32_t slot, row;
   uint32_t origin;  // random bits use the low 32 bits of an index
-  uint16_t counted, l1;
+  uint32_t scope : kScopeBits, counted : 2, clip : 2, l1 : 1, written : 1;
   Format format;
 
   TS_INLINE void* moment(int which, int bytes) const {
@@ -55,10 +58,6 @@ struct Row {
 
 enum class Action : int32_t { kNorm, kClip, kUnscale, kStep };
 
-struct Counters {
-  int64_t skipped, skipped_in_all, skipped_in_a_row;
-};
-
 struct Job {
   Action action;
   int32_t phases;
@@ -80,15 +79,19 @@ struct Job {
   int64_t scopes, cells;
   bool double_norms;
 
-  int32_t rule;  // the code of a step's update rule
+  int32_t rule;  // the code of a step's update rule, or TS_PREPARE
   Cell scale, found_inf;
-  Counters* counters;
+  ts_counters* counters;
+  uint32_t window;  // of norms behind the counters; if 0, they may have only their first three
   double* verdict;
   int64_t* notice;
   int64_t stamp;
   uint64_t seed;
 
   TS_INLINE bool runs(int phase) const { return (phases & phase) != 0; }
+
+  // Whether the second pass writes weights, and not gradients.
+  TS_INLINE bool updates() const { return action == Action::kStep && rule != TS_PREPARE; }
 
   // Finds the last entry that starts at or before `tile`. Empty entries own no tile, and are never
   // found.

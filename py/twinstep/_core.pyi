@@ -25,6 +25,12 @@ SKIP_STREAK: int
 RULES: dict[str, RuleDescription]
 SETTINGS_FIELDS: tuple[str, ...]  # the columns of ts_settings
 PLAN_FIELDS: tuple[str, ...]  # the columns of ts_plan_row
+TALLY_FIELDS: tuple[str, ...]  # those of ts_tally
+COUNTER_FIELDS: tuple[str, ...]  # those of ts_counters
+CLIP_KINDS: dict[str, int]
+COUNTED: dict[str, int]
+OVERFLOW: int  # the outcome of a step whose gradients were not finite
+PREPARE: int  # what `step` takes in place of a rule's code, to stop before the update
 
 def same_objects(a: list[Any], b: list[Any], /) -> bool: ...
 def are_present(values: list[Any], /) -> list[bool]: ...

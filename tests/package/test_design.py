@@ -13,8 +13,9 @@ PACKAGE = ROOT / "py" / "twinstep"
 LAYERS = [
     "_core",
     *("core.checks", "core.atomic", "core.framework", "core.notices", "core.gradients"),
-    "core.memory",
-    *("core.step", "core.zero", "core.optimizer", "core.scaler", "core.checkpoint", "core.fp8"),
+    *("core.memory", "core.spikes"),
+    *("core.step", "core.zero", "core.optimizer", "core.combined"),
+    *("core.scaler", "core.checkpoint", "core.fp8"),
     *("core.options", "core.scale_rule"),  # the names that old pickles use
     *("torch", "paddle", "trainers", "tools", "__main__"),
 ]

@@ -8,13 +8,17 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from twinstep import _core
 from twinstep.core import checks
 from twinstep.core.atomic import Action, commit, settle
 from twinstep.core.framework.base import Framework
 from twinstep.core.framework.ranks import Alone, Axes, Facts, Ranks
 from twinstep.core.framework.tensors import Tensor
+from twinstep.core.gradients.find import Grads, first_positions
 from twinstep.core.gradients.placement import declared
+from twinstep.core.spikes import SpikeRule
 from twinstep.core.step.engine import Engine, OtherClip
+from twinstep.core.step.guards.saved import SavedGuards
 from twinstep.core.step.options import OPTION_NAMES, Options
 from twinstep.core.step.request import Request
 from twinstep.core.step.rules import UNNAMED_RULE, UpdateRule, check_rule
@@ -23,7 +27,8 @@ from twinstep.core.zero.hooks import Hooks
 from twinstep.core.zero.options import Sharding
 from twinstep.core.zero.shards import Shards
 
-STATE_VERSION = 2
+# Version 3 has the guards' state. An optimizer without a guard saves version 2.
+STATE_VERSION, UNGUARDED_VERSION = 3, 2
 
 
 class Keywords(NamedTuple):
@@ -37,6 +42,7 @@ class Keywords(NamedTuple):
     process_group: object
     sharding: Sharding | None
     offload_state: bool
+    skip_spikes: SpikeRule | None
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "Keywords":
@@ -87,6 +93,10 @@ class FusedOptimizer:
         """Returns a function that calls the clips which cannot be fused, if there are any."""
 
     @abstractmethod
+    def _gradients(self, request: Request) -> Grads:
+        """Returns the gradients that `step` would take."""
+
+    @abstractmethod
     def _shows_gradients(self) -> bool:
         """Whether `step` runs other code too, which expects unscaled gradients."""
 
@@ -130,8 +140,8 @@ class FusedOptimizer:
     def grad_norm(self) -> Tensor | None:
         """The L2 norm of the last step's gradients, unscaled and before clipping, as a 0-d tensor.
 
-        It is not finite if that step was skipped. It is None before the first step, and when
-        nothing makes the step measure: a clip, a scaler or `skip_nonfinite=True`.
+        It is not finite if that step overflowed. It is None before the first step, and when nothing
+        makes the step measure: a clip, a scaler, `skip_spikes` or `skip_nonfinite=True`.
         """
         fw, results = self._fw, self._engine.results
         return None if results is None else fw.copy(fw.view(results.norms, 0, []))
@@ -139,12 +149,24 @@ class FusedOptimizer:
     @property
     def step_skipped(self) -> Tensor:
         """Whether the last step was skipped, as a 0-d bool tensor."""
-        return self._fw.convert(self._engine.counter(0), "bool", None)
+        return self._fw.convert(self._engine.counter("outcome"), "bool", None)
+
+    @property
+    def _overflowed(self) -> Tensor:
+        """The same, but false for a spike."""
+        outcome: Any = self._engine.counter("outcome")
+        with self._fw.working_on(self._fw.device(outcome)):
+            return outcome == _core.OVERFLOW
 
     @property
     def skipped_steps(self) -> Tensor:
-        """How many steps have been skipped, as a 0-d int64 tensor."""
-        return self._fw.copy(self._engine.counter(1))
+        """How many steps have been skipped, for any reason, as a 0-d int64 tensor."""
+        return self._fw.copy(self._engine.counter("skipped"))
+
+    @property
+    def skipped_spikes(self) -> Tensor:
+        """How many of those were spikes. The others had gradients that were not finite."""
+        return self._fw.copy(self._engine.counter("spikes"))
 
     def grad_norms(self) -> Tensor | None:
         """Like `grad_norm`, for each parameter in order; 0 where there was no gradient."""
@@ -163,6 +185,34 @@ class FusedOptimizer:
             return [param for key, param in params.items() if key in found]
         norms = fw.to_numpy(results.norms)[results.scopes :]
         return [results.params[i] for i in np.flatnonzero(~np.isfinite(norms))]
+
+    def named_grad_norms(self, model: Any) -> dict[str, Tensor]:
+        """`grad_norms()` by the model's names, as 0-d tensors. It is empty where that is None."""
+        names, norms, results = self._names_in(model), self.grad_norms(), self._engine.results
+        if norms is None or results is None:
+            return {}
+        position_of = first_positions(map(id, results.params))
+        return {
+            name: self._fw.view(norms, position_of[key], [])
+            for key, name in names.items()
+            if key in position_of
+        }
+
+    def nonfinite_names(self, model: Any) -> list[str]:
+        """`nonfinite_parameters()` by the model's names. One that it lacks gets its position."""
+        names, request = self._names_in(model), self._request()
+        position_of = first_positions(map(id, request.params))
+        found = map(id, self.nonfinite_parameters())
+        return [names.get(key) or f"parameter {position_of.get(key)}" for key in found]
+
+    def _names_in(self, model: Any) -> dict[int, str]:
+        """By id of the parameter. A tied one has the first of its names."""
+        if not hasattr(model, "named_parameters"):
+            raise TypeError(f"expected a model, got {type(model).__name__}")
+        names = {id(param): name for name, param in model.named_parameters()}
+        if names.keys().isdisjoint(map(id, self._request().params)):
+            raise ValueError("this model has none of the optimizer's parameters")
+        return names
 
     def sync_hyperparameters(self) -> None:
         """Makes replays of a captured step use the current settings. It does not wait."""
@@ -214,11 +264,13 @@ class FusedOptimizer:
     def _extras(self) -> dict[str, Any]:
         """The state that belongs to no parameter."""
         extras = {
-            "version": STATE_VERSION,
+            "version": UNGUARDED_VERSION,
             "rule": self._update_rule.name,
             "skipped_steps": int(self.skipped_steps.item()),
             "seed": self._options.seed,
         }
+        if (guards := self._engine.saved_guards(self._request())) is not None:
+            extras |= {"version": STATE_VERSION, "guards": guards._asdict()}
         return extras if self._shards is None else extras | self._shards.state.extras()
 
     def _check_extras(self, extras: Mapping[str, Any] | None) -> None:
@@ -251,7 +303,9 @@ class FusedOptimizer:
                 )
             skipped = checks.whole_number("skipped_steps", extras.get("skipped_steps"))
             seed = checks.whole_number("seed", extras.get("seed"), 0, 2**63 - 1)
-        load_records = self._engine.prepare_load(self._state_request(request), records, skipped)
+        guards = SavedGuards.checked((extras or {}).get("guards"), len(request.params))
+        request = self._state_request(request)
+        load_records = self._engine.prepare_load(request, records, skipped, guards)
         options = dataclasses.replace(self._options, seed=seed)
 
         def load() -> None:

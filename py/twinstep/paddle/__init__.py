@@ -1,16 +1,33 @@
 """twinstep for PaddlePaddle."""
 
 from twinstep.paddle import ops  # noqa: F401  # isort: skip  (first: it explains a missing framework)
+from twinstep.core.spikes import SpikeRule
 from twinstep.core.zero.options import Sharding
 from twinstep.paddle import fp8
 from twinstep.paddle.checkpoint import load_checkpoint, save_checkpoint
-from twinstep.paddle.clip import ClipGradByGlobalNorm, clip_grad_norm_, grad_norm
+from twinstep.paddle.clip import (
+    ClipGradByAdaptiveNorm,
+    ClipGradByGlobalNorm,
+    ClipGradByNorm,
+    clip_grad_norm_,
+    grad_norm,
+)
 from twinstep.paddle.distributed import DistributedFusedAdam
-from twinstep.paddle.optimizer import FusedAdam, FusedAdamW, FusedLion, FusedMomentum, FusedSGD
+from twinstep.paddle.optimizer import (
+    CombinedOptimizer,
+    FusedAdam,
+    FusedAdamW,
+    FusedLion,
+    FusedMomentum,
+    FusedSGD,
+)
 from twinstep.paddle.scaler import GradScaler
 
 __all__ = [
+    "ClipGradByAdaptiveNorm",
     "ClipGradByGlobalNorm",
+    "ClipGradByNorm",
+    "CombinedOptimizer",
     "DistributedFusedAdam",
     "FusedAdam",
     "FusedAdamW",
@@ -19,6 +36,7 @@ __all__ = [
     "FusedSGD",
     "GradScaler",
     "Sharding",
+    "SpikeRule",
     "clip_grad_norm_",
     "fp8",
     "grad_norm",

@@ -8,6 +8,8 @@ import paddle
 
 from twinstep import _core
 from twinstep.core.gradients import clip
+from twinstep.core.gradients.tensor_clips import AdaptiveClip, AnyOwnNormClip, OwnNormClip
+from twinstep.core.step.clip_each import clip_each
 from twinstep.paddle import ops
 from twinstep.paddle.framework import FRAMEWORK
 from twinstep.paddle.to_static import runs_eagerly
@@ -79,6 +81,63 @@ class ClipGradByGlobalNorm(clip.GlobalNormClip, paddle.nn.ClipGradByGlobalNorm):
         )
 
     _process_context = _create_operators = _static_clip
+
+
+AnyOwnNormClip.register(paddle.nn.ClipGradByNorm)
+
+
+class ClipGradByNorm(OwnNormClip, paddle.nn.ClipGradByNorm):
+    """Multiplies each gradient by `min(1, clip_norm / norm)`, with its own L2 norm.
+
+    Pass it as `grad_clip=` to any optimizer, in dynamic mode. Ours fold it into their step.
+
+    >>> weight = paddle.create_parameter([2], "float32")
+    >>> weight.grad = paddle.to_tensor([3.0, 4.0])
+    >>> paddle.optimizer.SGD(parameters=[weight], grad_clip=ClipGradByNorm(2.5)).step()
+    >>> weight.grad.tolist()
+    [1.5, 2.0]
+    """
+
+    _fw = FRAMEWORK
+
+    @runs_eagerly
+    @paddle.no_grad()
+    def _dygraph_clip(self, params_grads: Pairs) -> Pairs:
+        params = [p for p, _ in params_grads]
+        grads = clip_each(FRAMEWORK, self, params, [g for _, g in params_grads])
+        return [(p, g) for p, g in zip(params, grads, strict=True) if g is not None]
+
+    def _pir_clip(self, *arguments: Any) -> Any:
+        raise NotImplementedError("twinstep's ClipGradByNorm runs in dynamic mode only")
+
+    _static_clip = _process_context = _create_operators = _pir_clip
+
+
+class ClipGradByAdaptiveNorm(AdaptiveClip, paddle.nn.clip.ClipGradBase):
+    """AdaGC: clips each gradient to `ratio` times a running mean of its own clipped norm.
+
+    A tensor's first `warmup_steps` are clipped by the global norm, to `clip_norm`.
+
+    >>> from twinstep.paddle import FusedSGD
+    >>> weight = paddle.create_parameter([1], "float32", is_bias=True)
+    >>> clip = ClipGradByAdaptiveNorm(ratio=2.0, warmup_steps=1)
+    >>> optimizer = FusedSGD(1.0, [weight], grad_clip=clip)
+    >>> for size in (0.5, 64.0):
+    ...     weight.grad = paddle.to_tensor([size])
+    ...     optimizer.step()
+    >>> weight.item()
+    -1.5
+    """
+
+    _fw = FRAMEWORK
+    _dygraph_clip = _pir_clip = _static_clip = AdaptiveClip._refuse_alone
+
+
+# Those that our optimizers fold into their step.
+CLIPS = (
+    *(ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByAdaptiveNorm),
+    *(paddle.nn.ClipGradByGlobalNorm, paddle.nn.ClipGradByNorm),
+)
 
 
 def _dynamic_only(name: str) -> None:

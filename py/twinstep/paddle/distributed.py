@@ -8,6 +8,7 @@ from paddle.optimizer.lr import LRScheduler
 from typing_extensions import override
 
 from twinstep.core import checks
+from twinstep.core.spikes import SpikeRule
 from twinstep.core.step.options import OPTION_NAMES, Group
 from twinstep.core.zero.forwards import ForwardsToShards
 from twinstep.core.zero.options import Sharding
@@ -53,6 +54,7 @@ class DistributedFusedAdam(ForwardsToShards, FusedAdamW):
         moment_dtype: Any = None,
         offload_state: bool = False,
         skip_nonfinite: bool | None = None,
+        skip_spikes: SpikeRule | None = None,
         capturable: bool = False,
         seed: int = 0,
         adam_w_mode: bool = True,

@@ -306,7 +306,7 @@ class GradScaler(LossScaler, stock.GradScaler):
         visit = self._last_step
         if not isinstance(visit, Visit):
             return bool(visit)
-        flag = visit.optimizer.step_skipped if visit.fused_step else self._overflow(visit)
+        flag = visit.optimizer._overflowed if visit.fused_step else self._overflow(visit)
         return flag is not None and flag.item() > 0
 
     def _set_skipped(self, flag: paddle.Tensor | bool | None) -> None:

@@ -60,7 +60,13 @@ class Driver(ABC):
         return getattr(self.ts, "DistributedFusedAdam" if kind == "Distributed" else f"Fused{kind}")
 
     def state(self, optimizer: Any, param: Tensor) -> dict[str, np.ndarray]:
-        held = optimizer._engine.store.by_param.get(id(param))
+        members = (
+            each
+            for each in getattr(optimizer, "optimizers", [optimizer])
+            if hasattr(each, "_engine")
+        )
+        found = (member._engine.store.by_param.get(id(param)) for member in members)
+        held = next(filter(None, found), None)
         views = with_tensors(held.views) if held else {}
         return {name: self.numpy(view) for name, view in views.items()}
 

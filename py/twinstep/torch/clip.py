@@ -7,6 +7,9 @@ import torch
 
 from twinstep.core.gradients import clip
 from twinstep.core.gradients.find import gradients_of, parameter_list, replace_gradients
+from twinstep.core.gradients.tensor_clips import AdaptiveClip, OwnNormClip
+from twinstep.core.spikes import SpikeRule
+from twinstep.core.step.clip_each import clip_each
 from twinstep.torch.framework import FRAMEWORK
 
 Parameters: TypeAlias = torch.Tensor | Iterable[torch.Tensor]
@@ -38,8 +41,59 @@ class ClipGradByGlobalNorm(clip.GlobalNormClip):
         return self.grad_norm
 
 
+class ClipGradByNorm(OwnNormClip):
+    """Multiplies each gradient by `min(1, clip_norm / norm)`, with its own L2 norm.
+
+    Pass it as `grad_clip=` to one of our optimizers, or call it before any optimizer's step:
+
+    >>> small, large = torch.zeros(1, requires_grad=True), torch.zeros(2, requires_grad=True)
+    >>> small.grad, large.grad = torch.tensor([2.0]), torch.tensor([3.0, 4.0])
+    >>> ClipGradByNorm(2.5)([small, large])
+    >>> small.grad.tolist(), large.grad.tolist()
+    ([2.0], [1.5, 2.0])
+    """
+
+    _fw = FRAMEWORK
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def __call__(self, parameters: Parameters) -> None:
+        """Clips in place. If a norm is not finite, all gradients are left alone."""
+        params = parameter_list(FRAMEWORK, parameters)
+        grads = gradients_of(params)
+        replace_gradients(FRAMEWORK, params, grads, clip_each(FRAMEWORK, self, params, grads))
+
+
+class ClipGradByAdaptiveNorm(AdaptiveClip):
+    """AdaGC: clips each gradient to `ratio` times a running mean of its own clipped norm.
+
+    A tensor's first `warmup_steps` are clipped by the global norm, to `clip_norm`.
+
+    >>> from twinstep.torch import FusedSGD
+    >>> weight = torch.zeros(1, requires_grad=True)
+    >>> clip = ClipGradByAdaptiveNorm(ratio=2.0, warmup_steps=1)
+    >>> optimizer = FusedSGD([weight], lr=1.0, grad_clip=clip)
+    >>> for size in (0.5, 64.0):
+    ...     weight.grad = torch.tensor([size])
+    ...     optimizer.step()
+    >>> weight.item()
+    -1.5
+    """
+
+    _fw = FRAMEWORK
+    __call__ = AdaptiveClip._refuse_alone
+
+
+def is_fusable(clip: Any) -> bool:
+    """Not a function, nor a subclass that clips in its own way."""
+    return type(clip).__call__ in _FUSABLE
+
+
+CLIPS = (ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByAdaptiveNorm)
+_FUSABLE = [kind.__call__ for kind in CLIPS]
+
 # Callbacks copy whole groups into checkpoints, which are then read with weights_only=True.
-torch.serialization.add_safe_globals([ClipGradByGlobalNorm])
+torch.serialization.add_safe_globals([*CLIPS, SpikeRule])
 
 
 @torch.compiler.disable

@@ -7,6 +7,7 @@ import torch
 from typing_extensions import override
 
 from twinstep.core import checks
+from twinstep.core.spikes import SpikeRule
 from twinstep.core.step.options import OPTION_NAMES
 from twinstep.core.zero.forwards import ForwardsToShards
 from twinstep.core.zero.options import Sharding
@@ -52,6 +53,7 @@ class DistributedFusedAdam(ForwardsToShards, FusedAdam):
         moment_dtype: str | torch.dtype | None = None,
         offload_state: bool = False,
         skip_nonfinite: bool | None = None,
+        skip_spikes: SpikeRule | None = None,
         seed: int = 0,
         adam_w_mode: bool = True,
         process_group: Any = None,

@@ -21,6 +21,7 @@ from twinstep.core.gradients.find import (
     replace_gradients,
 )
 from twinstep.core.gradients.placement import declared
+from twinstep.core.gradients.tensor_clips import kind_of
 from twinstep.core.notices import warn
 
 CLIP_GRAD_NORM_EPS = 1e-6  # what both frameworks' clip_grad_norm_ adds to the norm
@@ -139,16 +140,17 @@ class ClipUser:
         _clip_users[id(self)] = self
 
     def note(self, clips: list[Any], params: list[Tensor]) -> None:
-        self._clips, self._params = clips, set(map(id, params))
-        if not clips or self._has_warned or not self._shares_a_clip():
+        self._clips = [clip for clip in clips if kind_of(clip) != "own"]
+        self._params = set(map(id, params))
+        if not self._clips or self._has_warned or not self._shares_a_clip():
             return
         gc.collect()  # the other may have been discarded, and be waiting for the collector
         if self._shares_a_clip():
             self._has_warned = True
             warn(
                 "two optimizers have the same clip object, and each clips by the norm of its own "
-                "parameters alone. twinstep has no CombinedOptimizer yet, so for one norm give all "
-                "parameters to one optimizer, or call clip_grad_norm_ on them all before the steps."
+                "parameters alone. For one norm, leave the clip out of both, and use "
+                "CombinedOptimizer([first, second], grad_clip=clip)."
             )
 
     def _shares_a_clip(self) -> bool:

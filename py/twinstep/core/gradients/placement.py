@@ -43,6 +43,14 @@ class Spread(NamedTuple):
     counted: list[bool]  # False for a copy that another rank counts
     origins: list[int]  # of the local part in the whole
     had_grad: list[bool] | None = None  # where reduced gradients cannot tell
+    # False for a copy that another rank among the `axes` counts. None means as `counted`.
+    counted_in_axes: list[bool] | None = None
+
+    def where_counted(self, position: int) -> str:
+        """Returns a key of `_core.COUNTED`. A copy on ranks that are apart keeps its own norm."""
+        if self.counted[position]:
+            return "everywhere"
+        return "in slot" if (self.counted_in_axes or self.counted)[position] else "nowhere"
 
     def same_layout(self, other: "Spread") -> bool:
         return (self.axes, self.counted, self.origins) == (other.axes, other.counted, other.origins)
@@ -57,13 +65,14 @@ def spread_of(fw: Framework, params: Sequence[Tensor], apart: Axes) -> Spread | 
     """None if this rank has all of each. `apart` are ranks that hold other parameters."""
     if not apart and not (fw.has_ranks() and fw.any_sharded(params)):
         return None
-    local, axes, counted = [], [], []
+    local, axes, counted, in_axes = [], [], [], []
     for param in params:
         shard, over, first_copy = fw.shard_of(param, apart)
         local.append(shard)
         axes.append(over)
         counted.append(first_copy and counts_here(param, apart))
-    return Spread(local, axes, counted, [0] * len(local))
+        in_axes.append(first_copy or not over)
+    return Spread(local, axes, counted, [0] * len(local), None, in_axes)
 
 
 # Who has taken over a parameter's gradient, by id of the parameter.

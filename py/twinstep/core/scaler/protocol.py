@@ -256,7 +256,7 @@ class LossScaler(ScaleState):
         if visit.found_inf is not None:
             return visit.found_inf
         if visit.stepped and visit.fused_step:
-            return visit.optimizer.step_skipped
+            return visit.optimizer._overflowed
         if visit.unscaled and visit.deferred:
             raise NotImplementedError(
                 f"{name} is not known before the step of {SHARDED}, in which all ranks skip "

@@ -53,6 +53,7 @@ class Batch:
     table: Tensor
     orders: list[tuple[int, Order]]  # the weights that are not row-major, by index in `weights`
     staged: bool  # whether some tensor needs a contiguous or an aligned copy
+    writes_grads: bool
 
     def operands(
         self, fw: Framework, request: Request, grads: Grads, settings: Tensor, staging: Staging
@@ -101,4 +102,4 @@ class Batch:
                 weights[i], grads[i] = fw.permute(weights[i], order), fw.permute(grads[i], order)
         if self.staged:
             weights = staging.aligned(weights)
-        return staging.contiguous(weights, written=True), staging.contiguous(grads, written=False)
+        return staging.contiguous(weights, True), staging.contiguous(grads, self.writes_grads)

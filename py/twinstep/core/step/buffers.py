@@ -7,10 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from twinstep import _core
+from twinstep.core.atomic import Action
 from twinstep.core.framework.base import Framework
 from twinstep.core.framework.tensors import Tensor
 from twinstep.core.gradients.placement import Site
 from twinstep.core.notices import Notice
+from twinstep.core.spikes import SpikeRule
+from twinstep.core.step.guards.counters import Counts
 from twinstep.core.step.request import Request
 from twinstep.core.step.store import StateStore
 
@@ -24,11 +27,26 @@ class StepBuffers:
     def __init__(self, fw: Framework, site: Site, old: "StepBuffers | None") -> None:
         device = site.device
         self._fw, self.device, self.axes = fw, device, site.axes
-        self.counters = fw.full(3, 0, "int64", device)  # steps skipped: now, in all, in a row
+        # They go on from the old ones, without a wait.
+        self.spike_rule: SpikeRule | None = None if old is None else old.spike_rule
+        self.counters = fw.full(len(Counts().words(self.spike_rule)), 0, "int64", device)
         if old is not None:
             fw.assign(self.counters, old.counters)
         self.notice = Notice(fw, device)
         self.workspace = self.norms = fw.empty([0], "int64", device)
+
+    def prepare_counts(self, counts: Counts, rule: SpikeRule | None) -> Action:
+        """Returns the action that sets the counters. They move only if the window changes."""
+        fw, words = self._fw, counts.words(rule)
+        fits = fw.numel(self.counters) == len(words)
+        counters = self.counters if fits else fw.full(len(words), 0, "int64", self.device)
+        tensors = fw.view(counters, 0, [1, len(words)]), fw.from_numpy(words[None])
+
+        def load() -> None:
+            fw.run("write", self.device, tensors, (0,))
+            self.counters, self.spike_rule = counters, rule
+
+        return load
 
     def fit(self, words: int, cells: int, norm_dtype: str) -> None:
         fw = self._fw

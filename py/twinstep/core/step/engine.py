@@ -9,8 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from twinstep import _core
 from twinstep._core import APPLY, DECIDE, MEASURE, are_present
 from twinstep.core.atomic import Action, commit
@@ -29,11 +27,14 @@ from twinstep.core.step.batch import Numbers, Operands
 from twinstep.core.step.buffers import SettingsTable, StepBuffers, stamps
 from twinstep.core.step.captured import CapturedForms
 from twinstep.core.step.guard import Guard
+from twinstep.core.step.guards.counters import INDEX, Counts
+from twinstep.core.step.guards.saved import SavedGuards
+from twinstep.core.step.guards.tallies import Tallies
 from twinstep.core.step.plan import Plan
 from twinstep.core.step.ranks.agreement import Comparison
 from twinstep.core.step.ranks.exchange import add_up_sites, agree_across_stages
 from twinstep.core.step.request import Request, Scaling
-from twinstep.core.step.rules import UpdateRule
+from twinstep.core.step.rules import PREPARE, UpdateRule
 from twinstep.core.step.state import Record, check_record
 from twinstep.core.step.steady import SteadyStep, can_repeat, watch_common
 from twinstep.core.step.store import StateStore
@@ -65,6 +66,7 @@ class Engine:
     def __init__(self, fw: Framework, rule: UpdateRule) -> None:
         self.fw = fw
         self.store = StateStore(fw, rule)
+        self.tallies = Tallies(fw)
         self.results: Results | None = None
         self.scaling: Scaling | None = None  # set by our scaler, while it calls the optimizer
         self.clips_before = ClipsBeforeStep()
@@ -106,7 +108,8 @@ class Engine:
             refuse_owned(request.params)
         was_scaled = scaling is not None
         clipped = other_clip is not None or any(g.clip is not None for g in request.groups)
-        measured = request.options.measures(clipped or was_scaled)
+        prepared = scaling and scaling.prepared  # then another engine has measured and decided
+        measured = not prepared and request.options.measures(clipped or was_scaled)
         capturing = fw.is_capturing()
         if capturing and not request.options.capturable:
             fw.refuse_capture("a step without capturable=True")
@@ -117,8 +120,8 @@ class Engine:
         if not capturing:
             self.graphs.warn_if_outdated(request, self.warnings)
         scaling = scaling or Scaling()
-        request = request.over_ranks(fw, scaling.apart)
-        if request.apart and not capturing:
+        request = request.over_ranks(fw, scaling.apart)._replace(prepared=prepared)
+        if request.apart and not (capturing or prepared):
             self.stages.check_stages(request, measured)
 
         phases = MEASURE | DECIDE | APPLY if measured else APPLY
@@ -154,6 +157,13 @@ class Engine:
         plan, _ = self._run(request, grads, scaling, MEASURE | DECIDE)
         return self.fw.copy(self.fw.view(plan.batches[0].work.norms, 0, []))
 
+    def rehearse(self, request: Request, grads: Grads, prepared: Tallies) -> None:
+        """Raises what a step would, and creates the state that it needs, but steps nothing."""
+        refuse_owned(request.params)
+        self._set_settings(request)
+        request = request.over_ranks(self.fw)._replace(prepared=prepared)
+        self._run(request, grads, Scaling(), 0)
+
     def _set_settings(self, request: Request) -> None:
         self.steady = None
         rows = request.settings(self.fw)
@@ -162,6 +172,20 @@ class Engine:
         if self._settings.groups != len(rows):
             self._settings = SettingsTable(self.fw, len(rows))
         self._settings.set(rows)
+        self.provide_guards(request)
+
+    def provide_guards(self, request: Request) -> None:
+        """Creates the guards' state, and brings it into line with their settings."""
+        if any(site.spike_rule != request.options.skip_spikes for site in self._buffers.values()):
+            self.fw.refuse_capture("a change of skip_spikes")
+            commit(self._drop_plan, *self._prepare_counts(self.counts(), request))
+        clips = request.adaptive_clips()
+        params = [request.params[position] for position in clips]
+        if self.tallies.provide(request.params if request.rule is PREPARE else params):
+            self._drop_plan()
+        if clips:
+            settings = {id(clip): clip._settings() for clip in {*clips.values()}}
+            self.tallies.set_clips(params, [settings[id(clip)] for clip in clips.values()])
 
     def _measure_and_clip(
         self, request: Request, grads: Grads, scaling: Scaling, clip: OtherClip
@@ -196,7 +220,7 @@ class Engine:
                 return self._execute(plan, request, grads, scaling, phases)
             except Refused:
                 pass  # A tensor has changed. A new plan follows it, or names what is wrong.
-        plan, held = Plan(fw, request, covered), self.store.by_param
+        plan, held = Plan(fw, request, covered, self.tallies), self.store.by_param
         positions = [i for i, p in enumerate(request.params) if present[i] or id(p) in held]
         self._extend(plan, grads, positions)
         self._clip_user.note(plan.clips, request.params)
@@ -206,6 +230,8 @@ class Engine:
         self._drop_plan()  # until it is whole again
         plan.extend(self.store, grads, positions)
         self._open_buffers(list(plan.buffers) or plan.sites[:1] or [Site(self.fw.default_device())])
+        if next(iter(self._buffers.values())).spike_rule != plan.request.options.skip_spikes:
+            commit(*self._prepare_counts(Counts(), plan.request))  # They are new.
         self._plan = plan
 
     def _drop_plan(self) -> None:
@@ -295,11 +321,32 @@ class Engine:
             if isinstance(clip, GlobalNormClip):
                 clip._note_norm(norms, scope)
 
-    def counter(self, index: int) -> Tensor:
-        """A view: 0 is whether the last step was skipped, and 1 how many have been."""
+    def counters(self) -> Tensor:
+        """The words of `ts_counters`, which all sites have alike."""
         if not self._buffers:
             self._open_buffers([Site(self.fw.host)])
-        return self.fw.view(next(iter(self._buffers.values())).counters, index, [])
+        return next(iter(self._buffers.values())).counters
+
+    def counter(self, name: str) -> Tensor:
+        """A view of one of them."""
+        return self.fw.view(self.counters(), INDEX[name], [])
+
+    def counts(self) -> Counts:
+        """This waits for a GPU."""
+        return Counts.read(self.fw.to_numpy(self.counters()))
+
+    def _prepare_counts(self, counts: Counts, request: Request) -> list[Action]:
+        rule = request.options.skip_spikes
+        return [site.prepare_counts(counts, rule) for site in self._buffers.values()]
+
+    def saved_guards(self, request: Request) -> SavedGuards | None:
+        """Returns None for an optimizer that has no guard."""
+        rule, has_clips = request.options.skip_spikes, bool(request.adaptive_clips())
+        if rule is None and not has_clips:
+            return None
+        _, spikes, norms = Counts.read(self.counts().words(rule))
+        padded = [*norms, *[0.0] * (rule.window - len(norms))] if rule else []
+        return SavedGuards(spikes, padded, self.tallies.saved(request.params) if has_clips else [])
 
     # Changes between steps.
 
@@ -354,7 +401,7 @@ class Engine:
         return store.prepare_load(list(wanted.values()), checked, dropped)
 
     def prepare_load(
-        self, request: Request, records: Mapping[int, Record], skipped_steps: int
+        self, request: Request, records: Mapping[int, Record], skipped: int, guards: SavedGuards
     ) -> Action:
         """Like `prepare_edit`, for records that replace all of the state."""
         fw = self.fw
@@ -367,7 +414,10 @@ class Engine:
             others.pop(id(request.params[position]), None)
         load_records = self.prepare_edit(request, records, list(others.values()))
         self._open_buffers(list(self._buffers) or [Site(fw.host)])
-        counters = fw.from_numpy(np.array([0, skipped_steps, 0], np.int64))
+        counts = Counts(skipped, guards.skipped_spikes, [n for n in guards.recent_norms if n])
+        self.provide_guards(request)
+        running = dict(zip(map(id, request.params), guards.running_norms, strict=False))
+        load_guards = [*self._prepare_counts(counts, request), self.tallies.prepare_load(running)]
 
         def load() -> None:
             self._drop_plan()
@@ -376,7 +426,7 @@ class Engine:
                 self.results = None
             self.clips_before.end_step([])
             with fw.no_grad():
-                for site in self._buffers.values():
-                    fw.assign(site.counters, counters)
+                for action in load_guards:
+                    action()
 
         return load

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from twinstep import _core
@@ -10,6 +10,7 @@ from twinstep.core import checks
 from twinstep.core.framework.base import Framework
 from twinstep.core.framework.tensors import Tensor
 from twinstep.core.gradients.clip import limit_and_eps
+from twinstep.core.spikes import SpikeRule
 from twinstep.core.step.rules import Setting, UpdateRule
 
 
@@ -23,6 +24,7 @@ class Options:
     capturable: bool = False
     seed: int = 0
     offload_state: bool = False
+    skip_spikes: SpikeRule | None = None
 
     @classmethod
     def parse(
@@ -34,7 +36,10 @@ class Options:
         capturable: Any,
         seed: Any,
         offload_state: Any = False,
+        skip_spikes: Any = None,
     ) -> "Options":
+        if not isinstance(skip_spikes, SpikeRule | None):
+            raise TypeError(f"skip_spikes must be a SpikeRule, got {type(skip_spikes).__name__}")
         masters = (None, True, False, "remainder", "stochastic")
         master_weights = checks.choice("master_weights", master_weights, masters)
         moments = "float32" if moment_dtype is None else fw.dtype_name(moment_dtype)
@@ -45,16 +50,20 @@ class Options:
             checks.flag("capturable", capturable),
             checks.whole_number("seed", seed, 0, 2**63 - 1),
             checks.flag("offload_state", offload_state),
+            skip_spikes,
         )
 
     def __str__(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in asdict(self).items())
+        return ", ".join(f"{name}={value!r}" for name, value in self._by_name().items())
+
+    def _by_name(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in OPTION_NAMES}
 
     def _with(self, fw: Framework, key: str, value: Any) -> "Options":
-        return self.parse(fw, **asdict(self) | {key: value})
+        return self.parse(fw, **self._by_name() | {key: value})
 
     def refuse_in_group(self, fw: Framework, group: Mapping[str, Any]) -> None:
-        for key in ("master_weights", "moment_dtype", "skip_nonfinite", "offload_state"):
+        for key in set(OPTION_NAMES) - {"capturable", "seed"}:
             # ZeroRedundancyOptimizer copies the constructor's keywords into every group.
             if key in group and self._with(fw, key, group[key]) != self:
                 raise ValueError(f"{key} belongs to the whole optimizer, not to one group")
@@ -68,12 +77,14 @@ class Options:
 
     def measures(self, guarded: bool) -> bool:
         """Whether a step takes the norm. It is `guarded` if it has a clip or a scaler."""
+        if self.skip_spikes is not None and self.skip_nonfinite is False:
+            raise ValueError("skip_nonfinite=False cannot be combined with skip_spikes")
         if guarded and self.skip_nonfinite is False:
             raise ValueError(
                 "skip_nonfinite=False cannot be combined with a grad_clip or a GradScaler: "
                 "a gradient that is not finite can be neither clipped nor unscaled"
             )
-        return guarded or bool(self.skip_nonfinite)
+        return guarded or bool(self.skip_nonfinite or self.skip_spikes)
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Options))
@@ -91,6 +102,7 @@ class Group(NamedTuple):
     factor: Any = 1.0  # multiplies the gradient after the clip; -1 maximizes
     clip: Any = None  # has a `clip_norm`, and is fused
     rate: Tensor | None = None  # multiplies lr, and is read on the device
+    written: bool = False  # whether a step that only prepares unscales and clips in place
 
     @property
     def numbers(self) -> tuple[Any, ...]:

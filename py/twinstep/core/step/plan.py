@@ -16,9 +16,12 @@ from twinstep.core.framework.strides import Order, address_range, identity, is_a
 from twinstep.core.framework.tensors import Tensor
 from twinstep.core.gradients.find import Grads
 from twinstep.core.gradients.placement import Site, Spread
+from twinstep.core.gradients.tensor_clips import kind_of
 from twinstep.core.step.batch import Batch
 from twinstep.core.step.buffers import StepBuffers
+from twinstep.core.step.guards.tallies import Tallies
 from twinstep.core.step.request import Request
+from twinstep.core.step.rules import PREPARE
 from twinstep.core.step.state import ParamState, StateRequest
 from twinstep.core.step.store import StateStore
 
@@ -34,7 +37,10 @@ class Plan:
     with the parameters that are in it already.
     """
 
-    def __init__(self, fw: Framework, request: Request, need_clip: list[bool]) -> None:
+    def __init__(
+        self, fw: Framework, request: Request, need_clip: list[bool], tallies: Tallies
+    ) -> None:
+        self._tallies = request.prepared or tallies
         count, spread = len(request.params), request.spread
         self._fw, self.request, self._need_clip = fw, request, need_clip
         clips = {id(group.clip): group.clip for group in request.groups if group.clip is not None}
@@ -70,10 +76,11 @@ class Plan:
             same_objects(old.params, request.params)
             and _same_spread(old.spread, request.spread)
             and (old.group_of, old.options) == (request.group_of, request.options)
+            and old.prepared is request.prepared
             and self._need_clip == need_clip
             and len(old.groups) == len(request.groups)
             and all(
-                a.clip is b.clip and (a.arrays, a.l1) == (b.arrays, b.l1)
+                a.clip is b.clip and (a.arrays, a.l1, a.written) == (b.arrays, b.l1, b.written)
                 for a, b in zip(old.groups, request.groups, strict=True)
             )
             and all(_tie_holds(self._fw, old.weights, grads, *tie) for tie in self._tied.items())
@@ -113,6 +120,8 @@ class Plan:
         site, weight, spread = self.sites[position], request.weights[position], request.spread
         number = request.group_of[position]
         group, buffers = request.groups[number], self.buffers.setdefault(site, [])
+        clip = "prepared" if request.prepared else kind_of(group.clip)
+        has_tally = clip in ("prepared", "adaptive") or request.rule is PREPARE
         row = {
             "slot": position,
             "row": number,
@@ -125,9 +134,12 @@ class Plan:
             "arrays": group.arrays,
             "l1": group.l1,
             "origin": spread.origins[position] if spread else 0,
-            "counted": spread.counted[position] if spread else True,
+            "counted": _core.COUNTED[spread.where_counted(position) if spread else "everywhere"],
+            "clip": _core.CLIP_KINDS[clip],
+            "written": group.written,
         }
         regions = {"header": held.header, "moments": held.moments, "master": held.master}
+        regions["tally"] = self._tallies.region(held.param) if has_tally else None
         for part, region in regions.items():
             buffer, offset = region or held.header
             index = self._buffer_index.setdefault((site, id(buffer)), len(buffers))
@@ -187,6 +199,7 @@ class Plan:
                     table=self._fw.from_numpy(table),
                     orders=[(index, order) for index, order in orders if order],
                     staged=self.staged,
+                    writes_grads=any(group.written for group in self.request.groups),
                 )
             )
         self.present = present

@@ -8,6 +8,8 @@ from twinstep.core.framework.ranks import Axes
 from twinstep.core.framework.tensors import Tensor
 from twinstep.core.gradients.clip import GlobalNormClip
 from twinstep.core.gradients.placement import Spread, agreed, counts_here, spread_of
+from twinstep.core.gradients.tensor_clips import AdaptiveClip
+from twinstep.core.step.guards.tallies import Tallies
 from twinstep.core.step.options import Group, Options
 from twinstep.core.step.rules import UpdateRule
 from twinstep.core.step.state import StateRequest, StateSpec
@@ -20,6 +22,8 @@ class Scaling(NamedTuple):
     found_inf: Tensor | None = None  # positive if the scaler has seen an overflow
     verdict: Tensor | None = None  # where the step reports its own
     apart: Axes = ()  # the scaler's process group
+    # Not a scaler's: where a CombinedOptimizer has left each parameter's factor and the scale.
+    prepared: Tallies | None = None
 
 
 class Request(NamedTuple):
@@ -33,6 +37,7 @@ class Request(NamedTuple):
     spread: Spread | None = None
     apart: Axes = ()  # ranks that hold other parameters
     labels: Mapping[int, str] | None = None  # for errors, where a model has better names
+    prepared: Tallies | None = None  # as in `Scaling`
 
     @property
     def weights(self) -> list[Tensor]:
@@ -56,13 +61,19 @@ class Request(NamedTuple):
             apart = tuple(ranks for ranks in apart if ranks.members not in own)
             pairs = zip(self.params, self.spread.counted, strict=True)
             counted = [first_copy and counts_here(param, apart) for param, first_copy in pairs]
-            return self._replace(spread=self.spread._replace(counted=counted), apart=apart)
-        spread = spread_of(fw, self.params, apart)
-        return self if spread is None else self._replace(spread=spread, apart=apart)
+            spread = self.spread._replace(counted=counted, counted_in_axes=self.spread.counted)
+            return self._replace(spread=spread, apart=apart)
+        found = spread_of(fw, self.params, apart)
+        return self if found is None else self._replace(spread=found, apart=apart)
 
     def settings(self, fw: Framework) -> list[tuple[float, ...]]:
         """Checks each group's numbers, and returns them as the operator takes them."""
         return [group.row(fw, self.rule) for group in self.groups]
+
+    def adaptive_clips(self) -> dict[int, AdaptiveClip]:
+        """By position, for the parameters that have one."""
+        clips = {i: g.clip for i, g in enumerate(self.groups) if isinstance(g.clip, AdaptiveClip)}
+        return {p: clips[i] for p, i in enumerate(self.group_of) if i in clips} if clips else {}
 
     def name(self, position: int) -> str:
         if self.labels and position in self.labels:

@@ -37,21 +37,27 @@ class UpdateRule:
     starts_from: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
+    def _description(self) -> "_core.RuleDescription":
+        if self is PREPARE:
+            return {"code": _core.PREPARE, "settings": (), "arrays": (), "fewest_arrays": 0}
+        return _core.RULES[self.name]
+
+    @cached_property
     def code(self) -> int:
-        return _core.RULES[self.name]["code"]
+        return self._description["code"]
 
     @cached_property
     def settings(self) -> tuple[Setting, ...]:
-        return tuple(self.ranges[name] for name in _core.RULES[self.name]["settings"])
+        return tuple(self.ranges[name] for name in self._description["settings"])
 
     @cached_property
     def arrays(self) -> tuple[str, ...]:
         """A parameter has the first few of these, and at least the `required_arrays`."""
-        return _core.RULES[self.name]["arrays"]
+        return self._description["arrays"]
 
     @cached_property
     def required_arrays(self) -> tuple[str, ...]:
-        return self.arrays[: _core.RULES[self.name]["fewest_arrays"]]
+        return self.arrays[: self._description["fewest_arrays"]]
 
     @cached_property
     def record_keys(self) -> frozenset[str]:
@@ -80,8 +86,10 @@ SGD = UpdateRule(
     option="momentum",
 )
 LION = UpdateRule("lion", "Lion", _BETAS)
+# No rule at all: the step stops before the update, and other optimizers go on from there.
+PREPARE = UpdateRule("combined", "a CombinedOptimizer", {})
 
-RULES = {rule.name: rule for rule in (ADAM, SGD, LION)}
+RULES = {rule.name: rule for rule in (ADAM, SGD, LION, PREPARE)}
 UNNAMED_RULE = ADAM  # the rule of saved data that names none, as version 1 does not
 
 

@@ -15,6 +15,7 @@ from twinstep.core.framework.base import Framework, Refused
 from twinstep.core.gradients.clip import GlobalNormClip
 from twinstep.core.gradients.find import gradients_of
 from twinstep.core.gradients.placement import takeovers
+from twinstep.core.gradients.tensor_clips import AdaptiveClip
 from twinstep.core.step.batch import Numbers, Operands
 from twinstep.core.step.buffers import SettingsTable, stamps
 from twinstep.core.step.guard import Guard
@@ -40,6 +41,8 @@ def watch_common(guard: Guard, request: Request) -> None:
     guard.attribute(request.params, "need_clip")
     for clip in {id(g.clip): g.clip for g in request.groups if g.clip is not None}.values():
         guard.attributes(clip, ["__class__", "clip_norm", "eps", "should_comm_on_shard_dim"])
+        if isinstance(clip, AdaptiveClip):
+            guard.attributes(clip, AdaptiveClip.SETTINGS)
         guard.attributes(type(clip), ["__call__", "_dygraph_clip"])
 
 
@@ -69,9 +72,13 @@ class SteadyStep:
         self._operands: list[object] = list(lasting)
         self._numbers = list(numbers)
         self._rates: Sequence[float] | None = None
-        self._norms = operands.norms
+        self._norms, self._prepared = operands.norms, plan.request.prepared
         scopes = enumerate(plan.clips, 1)
         self._clips = [(clip, scope) for scope, clip in scopes if isinstance(clip, GlobalNormClip)]
+
+    def covers(self) -> bool:
+        """Whether the same parameters have a gradient as in the last step."""
+        return are_present(gradients_of(self._params)) == self._present
 
     def run(self, rates: Sequence[float] | None, scaling: Scaling | None) -> bool:
         """Steps and returns True, or else writes nothing. The caller has seen `checks` hold.
@@ -92,7 +99,7 @@ class SteadyStep:
         operands = self._operands.copy()
         operands[_GRADS] = given
         if scaling is not None:
-            if scaling.apart:
+            if scaling.apart or scaling.prepared is not self._prepared:
                 return False
             operands[_SCALE:_NOTICE] = scaling.scale, scaling.found_inf, scaling.verdict
         self._numbers[_STAMP] = next(stamps)

@@ -14,6 +14,7 @@ from twinstep.core.framework.tensors import Tensor
 from twinstep.core.gradients.clip import CLIP_GRAD_NORM_EPS, GlobalNormClip, limit_and_eps
 from twinstep.core.gradients.find import Grads, first_positions
 from twinstep.core.gradients.placement import gradient_owners, take_over
+from twinstep.core.gradients.tensor_clips import kind_of
 from twinstep.core.memory.deferred import tensor_of
 from twinstep.core.step.ranks import agreement
 from twinstep.core.step.request import Request, Scaling
@@ -130,7 +131,9 @@ class Shards:
 
     def _refuse_other_clip(self, request: Request) -> None:
         if self._owner._other_clip(request) is not None:
-            raise TypeError(f"the grad_clip of {SHARDED} must be a ClipGradByGlobalNorm")
+            raise TypeError(
+                f"the grad_clip of {SHARDED} must be a ClipGradByGlobalNorm, or another fused clip"
+            )
 
     def add_group(self, groups: list[Any], add: Callable[[], object]) -> None:
         """`add` appends to `groups`. All ranks keep the new group, or none does."""
@@ -270,6 +273,8 @@ class Shards:
         if (deferred := self._deferred_clip) is None:
             return request
         own = {id(group.clip): group.clip for group in request.groups}
+        if any(kind_of(clip) != "scope" for clip in own.values()):
+            raise ValueError("clip_grad_norm cannot be combined with a clip of each tensor")
         if len(own) > 1:
             raise ValueError("clip_grad_norm cannot be combined with groups that clip differently")
         if (clip := own.popitem()[1]) is not None and limit_and_eps(clip)[0] <= deferred.clip_norm:

@@ -1,7 +1,8 @@
 """The optimizers: a thin class for each update rule, over one base that knows no rule."""
 
 from twinstep.paddle.optimizer.adam import FusedAdam, FusedAdamW
+from twinstep.paddle.optimizer.combined import CombinedOptimizer
 from twinstep.paddle.optimizer.lion import FusedLion
 from twinstep.paddle.optimizer.sgd import FusedMomentum, FusedSGD
 
-__all__ = ["FusedAdam", "FusedAdamW", "FusedLion", "FusedMomentum", "FusedSGD"]
+__all__ = ["CombinedOptimizer", "FusedAdam", "FusedAdamW", "FusedLion", "FusedMomentum", "FusedSGD"]

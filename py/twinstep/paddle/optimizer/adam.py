@@ -10,6 +10,7 @@ from typing_extensions import override
 
 from twinstep.core import checks
 from twinstep.core.optimizer import Keywords
+from twinstep.core.spikes import SpikeRule
 from twinstep.core.step.options import Group
 from twinstep.core.step.rules import ADAM
 from twinstep.core.zero.options import Sharding
@@ -89,6 +90,7 @@ class FusedAdam(_AdamRule, stock.Adam):
         moment_dtype: Any = None,
         offload_state: bool = False,
         skip_nonfinite: bool | None = None,
+        skip_spikes: SpikeRule | None = None,
         capturable: bool = False,
         seed: int = 0,
         process_group: Any = None,
@@ -137,6 +139,7 @@ class FusedAdamW(_AdamRule, stock.AdamW):
         moment_dtype: Any = None,
         offload_state: bool = False,
         skip_nonfinite: bool | None = None,
+        skip_spikes: SpikeRule | None = None,
         capturable: bool = False,
         seed: int = 0,
         process_group: Any = None,

@@ -26,7 +26,7 @@ from twinstep.core.step.guard import Guard
 from twinstep.core.step.options import Group
 from twinstep.core.step.request import Request, Scaling
 from twinstep.paddle import stock
-from twinstep.paddle.clip import ClipGradByGlobalNorm, Pairs
+from twinstep.paddle.clip import CLIPS, ClipGradByGlobalNorm, Pairs
 from twinstep.paddle.framework import FRAMEWORK
 from twinstep.paddle.optimizer import gradients, sharded, stock_hooks
 from twinstep.paddle.optimizer.groups import (
@@ -51,7 +51,7 @@ Number: TypeAlias = float | paddle.Tensor
 
 _STOCK = (stock.Optimizer, stock.Adam, stock.AdamW, stock.SGD, stock.Momentum)
 _TORCH_KEYS = {"lr": "learning_rate (a multiplier)", "betas": "beta1 and beta2", "eps": "epsilon"}
-_PLAIN_CLIPS = {NoneType, float, int, ClipGradByGlobalNorm, paddle.nn.ClipGradByGlobalNorm}
+_PLAIN_CLIPS = {NoneType, float, int, *CLIPS}
 _given_clip = operator.methodcaller("get", "grad_clip")
 # What a step reads of every optimizer. `_settings` names the rest.
 _READ = (
@@ -77,6 +77,7 @@ class PaddleOptimizer(SavesLikeStock):
     _fw = FRAMEWORK
     _sharding_hooks = sharded.PaddleHooks()
     _settings: ClassVar[tuple[str, ...]]  # the attributes that `_read_group` reads
+    _own_methods: ClassVar[dict[str, Any]]  # as they are before a program patches the class
     _lr_ratio: RateOf | None = None
     _apply_decay_param_fun: IsDecayed | None = None
     _lazy_mode = False
@@ -243,13 +244,21 @@ class PaddleOptimizer(SavesLikeStock):
             if FRAMEWORK.has_ranks():
                 apart = fleet_axes(FRAMEWORK, params, self._clips(groups_of(self)), by_fleet)
                 request = request._replace(apart=request.apart or apart)
-            is_lazy = any(group.get("lazy_mode", self._lazy_mode) for group in groups_of(self))
-            grads = gradients.for_step(params, given, is_lazy)
-            if found_inf is not None and not FRAMEWORK.is_tensor(found_inf):
-                found_inf = FRAMEWORK.full(1, bool(found_inf), "bool", FRAMEWORK.device(params[0]))
-            scaling = engine.scaling or (None if found_inf is None else Scaling(None, found_inf))
+            grads, scaling = self._gradients(request, given), self._scaling(request, found_inf)
             self._multipliers = [kind.multiplier for kind in kinds], [kind.ratio for kind in kinds]
             engine.step(request, grads, scaling, self._other_clip(request), guard)
+
+    @override
+    def _gradients(self, request: Request, given: Pairs | None = None) -> Grads:
+        is_lazy = any(group.get("lazy_mode", self._lazy_mode) for group in groups_of(self))
+        return gradients.for_step(request.params, given, is_lazy)
+
+    def _scaling(self, request: Request, found_inf: Any) -> Scaling | None:
+        """What our scaler says, or else the stock scaler's flag."""
+        if found_inf is not None and not FRAMEWORK.is_tensor(found_inf):
+            device = FRAMEWORK.device(request.params[0])
+            found_inf = FRAMEWORK.full(1, bool(found_inf), "bool", device)
+        return self._engine.scaling or (None if found_inf is None else Scaling(None, found_inf))
 
     def _follow_names(self, params: list[paddle.Tensor]) -> None:
         """As with stock, state passes to a parameter that takes the place and name of another.
@@ -288,7 +297,7 @@ class PaddleOptimizer(SavesLikeStock):
     def _shows_gradients(self) -> bool:
         for name in ("step", "minimize", "backward"):
             method = getattr(self, name)
-            if not (isinstance(method, MethodType) and method.__func__ is _OURS[name]):
+            if not (isinstance(method, MethodType) and method.__func__ is self._own_methods[name]):
                 return True
         groups, clips = self._param_groups, [self._grad_clip]
         clips += map(_given_clip, groups) if groups and isinstance(groups[0], dict) else ()
@@ -410,6 +419,6 @@ class PaddleOptimizer(SavesLikeStock):
         self._revive_engine()
 
 
-_OURS = dict(vars(PaddleOptimizer))  # as they are before a program patches the class
+PaddleOptimizer._own_methods = dict(vars(PaddleOptimizer))
 for _name in stock_hooks.REFUSED:
     setattr(PaddleOptimizer, _name, stock_hooks.refusal(_name))

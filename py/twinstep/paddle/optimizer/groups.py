@@ -9,14 +9,14 @@ from paddle.regularizer import L1Decay, L2Decay, WeightDecayRegularizer
 from twinstep._core import attributes
 from twinstep.core.step.guard import Guard
 from twinstep.paddle import stock
-from twinstep.paddle.clip import ClipGradByGlobalNorm
+from twinstep.paddle.clip import CLIPS, ClipGradByGlobalNorm
 
 Groups = Sequence[Mapping[str, Any]]
 RateOf = Callable[[paddle.Tensor], float]
 IsDecayed = Callable[[str], bool]
 
 _ATTR = "optimize_attr"
-_FUSABLE = (ClipGradByGlobalNorm._dygraph_clip, paddle.nn.ClipGradByGlobalNorm._dygraph_clip)
+_FUSABLE = [kind._dygraph_clip for kind in CLIPS]
 
 
 def groups_of(optimizer: Any) -> Groups:

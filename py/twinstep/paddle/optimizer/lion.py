@@ -7,6 +7,7 @@ from paddle.optimizer.lr import LRScheduler
 from typing_extensions import override
 
 from twinstep.core.optimizer import Keywords
+from twinstep.core.spikes import SpikeRule
 from twinstep.core.step.options import Group
 from twinstep.core.step.rules import LION
 from twinstep.core.zero.options import Sharding
@@ -61,6 +62,7 @@ class FusedLion(PaddleOptimizer, _AdamWGroups):
         moment_dtype: Any = None,
         offload_state: bool = False,
         skip_nonfinite: bool | None = None,
+        skip_spikes: SpikeRule | None = None,
         capturable: bool = False,
         seed: int = 0,
         process_group: Any = None,

@@ -8,6 +8,7 @@ from paddle.regularizer import WeightDecayRegularizer
 from typing_extensions import override
 
 from twinstep.core.optimizer import Keywords
+from twinstep.core.spikes import SpikeRule
 from twinstep.core.step.options import Group
 from twinstep.core.step.rules import SGD
 from twinstep.core.zero.options import Sharding
@@ -49,6 +50,7 @@ class FusedSGD(PaddleOptimizer, stock.SGD):
         moment_dtype: Any = None,
         offload_state: bool = False,
         skip_nonfinite: bool | None = None,
+        skip_spikes: SpikeRule | None = None,
         capturable: bool = False,
         seed: int = 0,
         process_group: Any = None,
@@ -108,6 +110,7 @@ class FusedMomentum(PaddleOptimizer, stock.Momentum):
         moment_dtype: Any = None,
         offload_state: bool = False,
         skip_nonfinite: bool | None = None,
+        skip_spikes: SpikeRule | None = None,
         capturable: bool = False,
         seed: int = 0,
         process_group: Any = None,

@@ -38,6 +38,12 @@ _KINDS: dict[str, tuple[str, str, tuple[dict[str, Any], ...]]] = {
     ),
     "Lion": ("lion", "decay", ({"betas": (0.9, 0.99)}, *[{"betas": (0.5, 0.95)}] * 2)),
 }
+_CLIPS: dict[str, tuple[Any, dict[str, Any]]] = {
+    "GlobalNorm": (reference.Clip, {"clip_norm": 1.0}),
+    "Norm": (reference.OwnNormClip, {"clip_norm": 0.3}),
+    "AdaptiveNorm": (reference.AdaptiveClip, {"clip_norm": 1.0, "beta": 0.7, "warmup_steps": 3}),
+}
+_SPIKES: dict[str, Any] = {"window": 6, "sigmas": 1.5}
 _SCALER: dict[str, Any] = {"growth_interval": 7, "hysteresis": 2, "refill": "growth"}
 
 
@@ -67,6 +73,9 @@ class Scenario:
     master_weights: bool | str = True
     moment_dtype: str = "float32"
     seed: int = 0
+    clip: str = "GlobalNorm"  # the end of its class's name
+    spikes: bool = False
+    combined: bool = False  # whether each group has an optimizer of its own
 
     def _weights(self) -> list[np.ndarray]:
         random = np.random.default_rng(self.seed)
@@ -89,7 +98,8 @@ class Scenario:
 
     @functools.cache  # noqa: B019 (scenarios are few, and live as long as the process)
     def expected(self) -> Log:
-        clip, scaler = reference.Clip(1.0), reference.Scaler(1024.0, **_SCALER)
+        make_clip, clip_settings = _CLIPS[self.clip]
+        clip, scaler = make_clip(**clip_settings), reference.Scaler(1024.0, **_SCALER)
         params, (rule, decay, groups) = [], _KINDS[self.kind]
         for weight, (*_, index) in zip(self._weights(), self.tensors, strict=True):
             group: dict[str, Any] = groups[index] | {decay: _DECAYS[index]}
@@ -97,11 +107,13 @@ class Scenario:
         optimizer = reference.Optimizer(
             params, self.master_weights, self.moment_dtype, self.seed, rule=reference.RULES[rule]
         )
+        optimizer.spikes = reference.Spikes(**_SPIKES) if self.spikes else None
         log = []
         for step in range(self.steps):
             for param, (*_, index) in zip(params, self.tensors, strict=True):
                 param.lr = self._lr(step) * _RATES[index]
-            scaler.update(optimizer.step(list(self._grads(step, scaler.scale)), scaler.scale))
+            optimizer.step(list(self._grads(step, scaler.scale)), scaler.scale)
+            scaler.update(not np.isfinite(optimizer.grad_norm))
             states = [p.state | {"step": np.int64(p.step)} for p in params]
             reports = optimizer.grad_norm, optimizer.skipped_steps, scaler.scale
             log.append(_entry([p.weight for p in params], states, *reports))
@@ -118,17 +130,21 @@ class Scenario:
         groups = []
         for index, group in enumerate(_KINDS[self.kind][2]):
             group = group | {"lr_scale": _RATES[index], "weight_decay": _DECAYS[index]}
-            members = [p for p, spec in zip(params, self.tensors, strict=True) if spec[3] == index]
-            groups += [group | {"params": members[::direction]}] if members else []
-        optimizer = d.optimizer(
-            groups[::direction],
-            self.kind,
-            **({"amsgrad": True} if self.amsgrad else {}),
-            grad_clip=d.ts.ClipGradByGlobalNorm(1.0),
-            master_weights=self.master_weights,
-            moment_dtype=self.moment_dtype,
-            seed=self.seed,
-        )
+            own = [p for p, spec in zip(params, self.tensors, strict=True) if spec[3] == index]
+            groups += [group | {"params": own[::direction]}] if own else []
+        options: dict[str, Any] = {"amsgrad": True} if self.amsgrad else {}
+        options |= {"master_weights": self.master_weights, "moment_dtype": self.moment_dtype}
+        guards = {
+            "grad_clip": getattr(d.ts, f"ClipGradBy{self.clip}")(**_CLIPS[self.clip][1]),
+            "skip_spikes": d.ts.SpikeRule(**_SPIKES) if self.spikes else None,
+        }
+        if self.combined:
+            members = [d.optimizer([group], self.kind, **options) for group in groups[::direction]]
+            optimizer = d.ts.CombinedOptimizer(members, **guards)
+        else:
+            optimizer = d.optimizer(
+                groups[::direction], self.kind, seed=self.seed, **options, **guards
+            )
         scaler = d.scaler(init_scale=1024.0, **_SCALER)
         log = []
         for step in range(self.steps):
@@ -191,4 +207,8 @@ CONFORMANCE = {
     "large 8-bit": Scenario(3, _large("bfloat16", "float32"), "AdamW", False, "remainder", "int8"),
     "8-bit Momentum": Scenario(8, MIXED, "Momentum", False, "stochastic", "int8"),
     "8-bit Lion": Scenario(8, MIXED, "Lion", False, "remainder", "int8"),
+    "each tensor's clip": Scenario(12, clip="Norm"),
+    "adaptive clip": Scenario(20, kind="Momentum", clip="AdaptiveNorm"),
+    "spikes": Scenario(24, spikes=True),
+    "combined": Scenario(24, clip="AdaptiveNorm", spikes=True, combined=True),
 }

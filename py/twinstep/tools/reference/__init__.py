@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from twinstep.tools.reference import packed
+from twinstep.tools.reference.guards import AdaptiveClip, OwnNormClip, Spikes
 
 Array = np.ndarray
 DTYPES: dict[str, Any] = {
@@ -129,6 +130,12 @@ class Clip:
     clip_norm: float
     eps: float = 0.0
 
+    def factor(self, key: int, norm: float, global_factor: float) -> float:
+        return global_factor
+
+
+AnyClip = Clip | OwnNormClip | AdaptiveClip
+
 
 @dataclass(eq=False)
 class Parameter:
@@ -142,7 +149,7 @@ class Parameter:
     l2: float = 0.0
     maximize: bool = False
     amsgrad: bool = False
-    clip: Clip | None = None
+    clip: AnyClip | None = None
     step: int = 0
     state: dict[str, Array] = field(default_factory=dict)
     rescale: float = 1.0  # multiplies the gradient after the clip
@@ -237,6 +244,7 @@ class Optimizer:
     grad_norm: Any = None
     skipped_steps: int = 0
     rule: Rule = adam
+    spikes: Spikes | None = None
 
     @np.errstate(all="ignore")
     def step(self, grads: Sequence[Array | None], scale: float = 1.0, checked: bool = True) -> bool:
@@ -246,11 +254,11 @@ class Optimizer:
         sums = [sum_of_squares(grad, inverse) for _, _, grad in present]
         given = [grad for _, _, grad in present]
         self.grad_norm = root_of_sums(sums, given) if checked else None
-        if checked and not np.isfinite(self.grad_norm):
+        if checked and (not np.isfinite(self.grad_norm) or self._is_spike()):
             self.skipped_steps += 1
             return True
-        factors: dict[Clip | None, float] = {None: 1.0}
-        for slot, p, grad in present:
+        factors: dict[AnyClip, float] = {}
+        for (slot, p, grad), own in zip(present, sums, strict=True):
             if p.clip is not None and p.clip not in factors:
                 covered = [
                     s * (q.clip is p.clip) for s, (_, q, _) in zip(sums, present, strict=True)
@@ -258,10 +266,15 @@ class Optimizer:
                 factors[p.clip] = clip_factor(
                     root_of_sums(covered, given), p.clip.clip_norm, p.clip.eps
                 )
+            own_norm = float(root_of_sums([own], given))
+            factor = p.clip.factor(slot, own_norm, factors[p.clip]) if p.clip else 1.0
             g = widen(grad).reshape(-1)
-            g = g * g.dtype.type(inverse) * g.dtype.type(p.rescale * factors[p.clip])
+            g = g * g.dtype.type(inverse) * g.dtype.type(p.rescale * factor)
             self._update(p, slot, -g if p.maximize else g)
         return False
+
+    def _is_spike(self) -> bool:
+        return self.spikes is not None and self.spikes.is_spike(float(self.grad_norm))
 
     def _master_mode(self, weight: Array) -> bool | str:
         if weight.itemsize > 2:

@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from twinstep.core import checks
 from twinstep.core.optimizer import Keywords
+from twinstep.core.spikes import SpikeRule
 from twinstep.core.step.options import Group
 from twinstep.core.step.rules import ADAM
 from twinstep.core.zero.options import Sharding
@@ -59,6 +60,7 @@ class FusedAdam(TorchOptimizer, stock.Adam):
         moment_dtype: str | torch.dtype | None = None,
         offload_state: bool = False,
         skip_nonfinite: bool | None = None,
+        skip_spikes: SpikeRule | None = None,
         seed: int = 0,
         process_group: Any = None,
         sharding: Sharding | None = None,
@@ -133,6 +135,7 @@ class FusedAdamW(FusedAdam, stock.AdamW):
         moment_dtype: str | torch.dtype | None = None,
         offload_state: bool = False,
         skip_nonfinite: bool | None = None,
+        skip_spikes: SpikeRule | None = None,
         seed: int = 0,
         process_group: Any = None,
         sharding: Sharding | None = None,
@@ -150,6 +153,7 @@ class FusedAdamW(FusedAdam, stock.AdamW):
             moment_dtype=moment_dtype,
             offload_state=offload_state,
             skip_nonfinite=skip_nonfinite,
+            skip_spikes=skip_spikes,
             seed=seed,
             process_group=process_group,
             sharding=sharding,

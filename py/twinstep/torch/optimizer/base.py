@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from functools import partial
 from itertools import chain
-from types import MethodType, NoneType
+from types import NoneType
 from typing import Any, ClassVar, TypeAlias
 
 import torch
 from typing_extensions import override
 
 from twinstep._core import all_hold
-from twinstep.core.atomic import commit, settle
+from twinstep.core.atomic import Action, commit, settle
 from twinstep.core.gradients.clip import LimitClips
 from twinstep.core.gradients.find import Grads, first_positions, gradients_of
 from twinstep.core.optimizer import FusedOptimizer, Keywords, refuse_overrides
@@ -25,7 +25,7 @@ from twinstep.core.step.guard import Guard
 from twinstep.core.step.options import Group
 from twinstep.core.step.request import Request, Scaling
 from twinstep.torch import stock
-from twinstep.torch.clip import ClipGradByGlobalNorm
+from twinstep.torch.clip import CLIPS, ClipGradByGlobalNorm, is_fusable
 from twinstep.torch.eager import runs_eagerly
 from twinstep.torch.framework import FRAMEWORK
 from twinstep.torch.optimizer import sharded, wrappers
@@ -40,13 +40,9 @@ Clip: TypeAlias = Callable[..., Any] | float | None
 # How this optimizer runs, as against what it computes: a loaded state dict does not change them.
 _OWN_KEYS = ("grad_clip", "capturable", "foreach", "fused", "differentiable")
 _STOCK = (*stock.AdamW.__mro__, stock.SGD)
-_PLAIN_CLIPS = {NoneType, float, int, ClipGradByGlobalNorm}
+_PLAIN_CLIPS = {NoneType, float, int, *CLIPS}
 _given_clip = operator.methodcaller("get", "grad_clip", {})
 _rate = operator.itemgetter("lr")
-
-
-def _is_fusable(clip: Any) -> bool:
-    return type(clip).__call__ is ClipGradByGlobalNorm.__call__
 
 
 class TorchOptimizer(FusedOptimizer, stock.Optimizer):
@@ -160,7 +156,7 @@ class TorchOptimizer(FusedOptimizer, stock.Optimizer):
         rate: torch.Tensor | None = None
         if isinstance(lr, torch.Tensor) and (lr.is_cuda or self._options.capturable):
             lr, rate = 1.0, lr
-        fused_clip = clip if clip is not None and _is_fusable(clip) else None
+        fused_clip = clip if clip is not None and is_fusable(clip) else None
         factor = -1.0 if settings["maximize"] else 1.0
         return self._read_group(settings, lr)._replace(factor=factor, clip=fused_clip, rate=rate)
 
@@ -245,10 +241,14 @@ class TorchOptimizer(FusedOptimizer, stock.Optimizer):
         if self._shards is not None:
             self._shards.step(request, stock_scaling is not None)
         else:
-            grads, other_clip = self._dense(gradients_of(request.params)), self._other_clip(request)
+            grads, other_clip = self._gradients(request), self._other_clip(request)
             engine.step(request, grads, engine.scaling or stock_scaling, other_clip, guard)
         if self._options.capturable and FRAMEWORK.is_capturing():
             self._rates.note_capture(self.param_groups)
+
+    @override
+    def _gradients(self, request: Request) -> Grads:
+        return self._dense(gradients_of(request.params))
 
     def _dense(self, tensors: list[Any]) -> list[Any]:
         if not self._takes_sparse_gradients:
@@ -276,18 +276,11 @@ class TorchOptimizer(FusedOptimizer, stock.Optimizer):
 
     @override
     def _shows_gradients(self) -> bool:
-        step: Any = self.step
-        if isinstance(step, MethodType) and step.__self__ is self:
-            step = step.__func__
-        while id(getattr(step, "__code__", None)) in wrappers.HARMLESS:
-            step = step.__wrapped__
-        if step is not TorchOptimizer._fused_step or wrappers.has_hooks(self):
+        if wrappers.runs_other_code(self, TorchOptimizer._fused_step):
             return True
         if _PLAIN_CLIPS.issuperset(map(type, map(_given_clip, self.param_groups))):
             return False
-        return any(
-            callable(c) and not _is_fusable(c) for c in map(self._clip_of, self.param_groups)
-        )
+        return any(callable(c) and not is_fusable(c) for c in map(self._clip_of, self.param_groups))
 
     @override
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -326,13 +319,19 @@ class TorchOptimizer(FusedOptimizer, stock.Optimizer):
         """
         FRAMEWORK.refuse_capture("saving state")
         settle()
-        if (shards := self._shards) is not None:
-            shards.state.create()
+        if self._shards is not None:
+            self._shards.state.create()
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
+        saved = self._written()
+        for hook in self._optimizer_state_dict_post_hooks.values():
+            saved = saved if (result := hook(self, saved)) is None else result
+        return saved
+
+    def _written(self) -> dict[str, Any]:
         for group in self.param_groups:
             self._clip_of(group)
-        state = self.state
+        state, shards = self.state, self._shards
         if shards is not None and shards.state.consolidated is not None:
             state = sharded.as_state(self._request(), shards.state.consolidated)
         saved = stock_format.write(
@@ -344,8 +343,6 @@ class TorchOptimizer(FusedOptimizer, stock.Optimizer):
         )
         if shards is not None and shards.state.consolidated is None:
             sharded.place_fragments(shards, self._request(), saved)
-        for hook in self._optimizer_state_dict_post_hooks.values():
-            saved = saved if (result := hook(self, saved)) is None else result
         return saved
 
     @override
@@ -357,14 +354,21 @@ class TorchOptimizer(FusedOptimizer, stock.Optimizer):
         """
         FRAMEWORK.refuse_capture("loading state")
         with self._checkpoint_ranks().jointly():
-            saved = dict(state_dict)
-            for hook in self._optimizer_load_state_dict_pre_hooks.values():
-                saved = saved if (result := hook(self, saved)) is None else result
-            self._load(saved)
-            for hook in self._optimizer_load_state_dict_post_hooks.values():
-                hook(self)
+            commit(*self._prepare_state_dict(state_dict))
+            self._after_load()
 
-    def _load(self, saved: dict[str, Any]) -> None:
+    def _prepare_state_dict(self, state_dict: dict[str, Any]) -> list[Action]:
+        """Checks and allocates all, and returns the actions that load."""
+        saved = dict(state_dict)
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            saved = saved if (result := hook(self, saved)) is None else result
+        return self._prepare_saved(saved)
+
+    def _after_load(self) -> None:
+        for hook in self._optimizer_load_state_dict_post_hooks.values():
+            hook(self)
+
+    def _prepare_saved(self, saved: dict[str, Any]) -> list[Action]:
         request, saved_groups = self._request(), stock_format.read_groups(saved, self.param_groups)
         rule, extras = self._update_rule, stock_format.read_extras(saved)
         self._check_extras(extras)
@@ -393,13 +397,13 @@ class TorchOptimizer(FusedOptimizer, stock.Optimizer):
                 state[param] = stock_format.beside(param, deepcopy(others))
 
         self._aliases.renew()
-        actions = [
+        actions: list[Action] = [
             lambda: self.__setstate__({"state": state, "param_groups": groups}),
             self._prepare_load(request, records, extras),
         ]
         if self._options.capturable:
             actions.insert(0, self._rates.prepare_load(self.param_groups, groups))
-        commit(*actions)
+        return actions
 
     @override
     def __repr__(self) -> str:

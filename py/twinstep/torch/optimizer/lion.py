@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from twinstep.core import checks
 from twinstep.core.optimizer import Keywords
+from twinstep.core.spikes import SpikeRule
 from twinstep.core.step.options import Group
 from twinstep.core.step.rules import LION
 from twinstep.core.zero.options import Sharding
@@ -47,6 +48,7 @@ class FusedLion(TorchOptimizer):
         moment_dtype: str | torch.dtype | None = None,
         offload_state: bool = False,
         skip_nonfinite: bool | None = None,
+        skip_spikes: SpikeRule | None = None,
         seed: int = 0,
         process_group: Any = None,
         sharding: Sharding | None = None,

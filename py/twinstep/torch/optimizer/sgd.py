@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from twinstep.core import checks
 from twinstep.core.optimizer import Keywords
+from twinstep.core.spikes import SpikeRule
 from twinstep.core.step.options import Group
 from twinstep.core.step.rules import SGD
 from twinstep.core.zero.options import Sharding
@@ -51,6 +52,7 @@ class FusedSGD(TorchOptimizer, stock.SGD):
         moment_dtype: str | torch.dtype | None = None,
         offload_state: bool = False,
         skip_nonfinite: bool | None = None,
+        skip_spikes: SpikeRule | None = None,
         seed: int = 0,
         process_group: Any = None,
         sharding: Sharding | None = None,
@@ -122,6 +124,7 @@ class FusedMomentum(FusedSGD):
         moment_dtype: str | torch.dtype | None = None,
         offload_state: bool = False,
         skip_nonfinite: bool | None = None,
+        skip_spikes: SpikeRule | None = None,
         seed: int = 0,
         process_group: Any = None,
         sharding: Sharding | None = None,
@@ -138,6 +141,7 @@ class FusedMomentum(FusedSGD):
             moment_dtype=moment_dtype,
             offload_state=offload_state,
             skip_nonfinite=skip_nonfinite,
+            skip_spikes=skip_spikes,
             seed=seed,
             process_group=process_group,
             sharding=sharding,

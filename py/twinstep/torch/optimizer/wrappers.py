@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any
 
 from torch._C._autograd import _profiler_enabled
@@ -44,8 +44,18 @@ def _nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 # The ids of the code of these wrappers and of the schedulers'. They read no gradient.
-HARMLESS = {
+_HARMLESS = {
     id(code)
     for owner in (with_hooks, stock.Optimizer.profile_hook_step, LRScheduler.__init__)
     for code in _nested_code(owner.__code__)
 }
+
+
+def runs_other_code(optimizer: stock.Optimizer, own_step: Step) -> bool:
+    """Whether a call of `step` reaches a hook, an override or a wrapper that may read gradients."""
+    step: Any = optimizer.step
+    if isinstance(step, MethodType) and step.__self__ is optimizer:
+        step = step.__func__
+    while id(getattr(step, "__code__", None)) in _HARMLESS:
+        step = step.__wrapped__
+    return step is not own_step or has_hooks(optimizer)

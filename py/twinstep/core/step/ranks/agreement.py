@@ -12,6 +12,7 @@ from twinstep.core.framework.ranks import Facts
 from twinstep.core.framework.strides import memory_order
 from twinstep.core.gradients.clip import limit_and_eps
 from twinstep.core.gradients.find import first_positions, need_clip
+from twinstep.core.gradients.tensor_clips import AdaptiveClip, kind_of
 from twinstep.core.step.request import Request
 from twinstep.core.step.state import Record
 
@@ -30,7 +31,15 @@ def _clip_sharing(request: Request) -> list[int | None]:
 def of_clips(request: Request) -> Facts:
     """Each fused clip has a sum of its own in the exchange, in the order of its first use."""
     clips = {id(group.clip): group.clip for group in request.groups if group.clip is not None}
-    return {"grad_clip, as a limit and an eps for each,": list(map(limit_and_eps, clips.values()))}
+    forms = [
+        (kind_of(c), *(c._settings() if isinstance(c, AdaptiveClip) else ()))
+        for c in clips.values()
+    ]
+    return {
+        "grad_clip, as a limit and an eps for each,": list(map(limit_and_eps, clips.values())),
+        "the kind of each grad_clip": forms,
+        "skip_spikes": repr(request.options.skip_spikes),
+    }
 
 
 def of_groups(fw: Framework, request: Request) -> Facts:
@@ -76,7 +85,9 @@ def of_loaded_state(
 ) -> Facts:
     steps = {i: fw.number("step", record.get("step", 0)) for i, record in sorted(records.items())}
     facts: Facts = {f"the loaded step count of parameter {i}": int(n) for i, n in steps.items()}
-    return facts | {f"the loaded {k}": (extras or {}).get(k) for k in ("seed", "skipped_steps")}
+    return facts | {
+        f"the loaded {k}": (extras or {}).get(k) for k in ("seed", "skipped_steps", "guards")
+    }
 
 
 class Comparison:

@@ -13,7 +13,8 @@ import numpy as np
 from paddle import Tensor
 
 from twinstep.core import checks
-from twinstep.core.optimizer import STATE_VERSION
+from twinstep.core.optimizer import STATE_VERSION, UNGUARDED_VERSION
+from twinstep.core.step.guards.saved import SavedGuards
 from twinstep.core.step.rules import RULES
 from twinstep.paddle.framework import FRAMEWORK
 
@@ -39,32 +40,52 @@ class Tag(NamedTuple):
     powers: int  # a checksum of the beta powers that were saved with it
     skipped_steps: int
     seed: int
-    shard: str | None = None  # its UTF-8 bytes follow the numbers
+    shard: str | None = None  # its UTF-8 bytes come last
+    # From version 3 on, their count and then the bits of these floats follow the numbers: the count
+    # of spikes, this parameter's running norm and count of norms, and the recent norms.
+    guards: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, extras: Mapping[str, Any], names: Sequence[str]) -> "Tag":
         count, checksum = len(names), checksum_of_names(names)
-        own = {**extras, "rule": RULES[extras["rule"]].code}
+        own = {**extras, "rule": RULES[extras["rule"]].code, "guards": ()}
+        if saved := extras.get("guards"):
+            own["guards"] = saved["skipped_spikes"], 0, 0, *saved["recent_norms"]
         return cls(parameters=count, names=checksum, position=-1, step=0, powers=0, **own)
+
+    def at(self, position: int, extras: Mapping[str, Any]) -> "Tag":
+        """The tag of one parameter."""
+        running = extras.get("guards", {}).get("running_norms")
+        guards = (self.guards[0], *running[position], *self.guards[3:]) if running else self.guards
+        return self._replace(position=position, guards=guards)
 
     @classmethod
     def read(cls, key: str, value: Any) -> "Tag":
-        array, count = as_array(value), len(cls._fields) - 1
+        array, count = as_array(value), cls._fields.index("shard")
         if array.dtype == np.int64 and array.ndim == 1 and array.size:
-            checks.format_version("this optimizer state", array[0].item(), STATE_VERSION)
-            if array.size >= count:
-                shard = array[count:].astype(np.uint8).tobytes().decode(errors="replace")
-                return cls._make([*array[:count].tolist(), shard or None])
+            version = checks.format_version("this optimizer state", array[0].item(), STATE_VERSION)
+            rest, guards = array[count:], []
+            if version > UNGUARDED_VERSION and rest.size and 3 <= rest[0] < rest.size:
+                guards, rest = rest[1 : 1 + rest[0]].view(np.float64).tolist(), rest[1 + rest[0] :]
+            if array.size >= count and (guards or version <= UNGUARDED_VERSION):
+                shard = rest.astype(np.uint8).tobytes().decode(errors="replace")
+                return cls._make([*array[:count].tolist(), shard or None, tuple(guards)])
         raise ValueError(
             f"{key!r} must be a vector of at least {count} int64, got {array.dtype} "
             f"{list(array.shape)}"
         )
 
     def tensor(self) -> Tensor:
-        return FRAMEWORK.from_numpy(np.array([*self[:-1], *(self.shard or "").encode()], np.int64))
+        words = np.array(self.guards, np.float64).view(np.int64)
+        guards = [len(words), *words] if self.guards else []
+        numbers = [*self[: self._fields.index("shard")], *guards, *(self.shard or "").encode()]
+        return FRAMEWORK.from_numpy(np.array(numbers, np.int64))
 
     def extras(self) -> dict[str, Any]:
+        """The guards have no running norms yet, since those are in all the tags."""
         extras = {key: getattr(self, key) for key in ("version", "skipped_steps", "seed", "shard")}
+        if self.guards:
+            extras["guards"] = SavedGuards(int(self.guards[0]), self.guards[3:])._asdict()
         return extras | {
             "rule": {r.code: name for name, r in RULES.items()}.get(self.rule, self.rule)
         }

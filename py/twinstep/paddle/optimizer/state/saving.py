@@ -13,6 +13,7 @@ from typing_extensions import override
 from twinstep.core.atomic import Action, commit
 from twinstep.core.gradients.find import first_positions
 from twinstep.core.optimizer import FusedOptimizer
+from twinstep.core.step.guards.counters import INDEX
 from twinstep.core.step.request import Request
 from twinstep.core.step.state import Record
 from twinstep.paddle import stock
@@ -134,11 +135,15 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
                 schedule = state_dict.get("LR_Scheduler") or {}
                 ranks.agree({"the loaded schedule's last_epoch": schedule.get("last_epoch")})
                 state_dict = shard_dicts.without_rank(state_dict)
-            request, load_schedule = self._request(), self._prepare_schedule(state_dict)
-            records, extras = stock_format.read(request, state_dict, self._names())
-            commit(load_schedule, self._prepare_load(request, records, extras))
+            commit(*self._prepare_state_dict(state_dict))
 
     load_state_dict = set_state_dict
+
+    def _prepare_state_dict(self, state_dict: Mapping[str, Any]) -> list[Action]:
+        """Checks and allocates all, and returns the actions that load."""
+        request, load_schedule = self._request(), self._prepare_schedule(state_dict)
+        records, extras = stock_format.read(request, state_dict, self._names())
+        return [load_schedule, self._prepare_load(request, records, extras)]
 
     def _prepare_schedule(self, state_dict: Mapping[str, Any]) -> Action:
         schedule, saved = self._learning_rate, state_dict.get("LR_Scheduler")
@@ -162,7 +167,8 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
         if (shards := self._shards) is None:
             return stock_format.sharded(self.state_dict(), model_sharded_state_dict, self._names())
         shards.state.create()
-        params, names = self._request().params, self._stock_names
+        request, names = self._request(), self._stock_names
+        params = request.params
         # Of a tied weight's names the first in the alphabet counts, as with stock.
         weights = sorted(model_sharded_state_dict.items(), reverse=True)
         named = {id(weight.local_tensor): (name, weight) for name, weight in weights}
@@ -170,7 +176,16 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
             self._lent_seed = np.zeros(2, np.int64)
         self._lent_seed[:] = self._options.seed
         state = shard_dicts.entry("twinstep.seed", FRAMEWORK.from_numpy(self._lent_seed[:1]))
-        state |= shard_dicts.entry("twinstep.skipped_steps", self._engine.counter(1))
+        adaptive = request.adaptive_clips()
+        self._engine.counters()  # which exist from here on
+        self._engine.provide_guards(request)
+        state |= shard_dicts.entry("twinstep.skipped_steps", self._engine.counter("skipped"))
+        if self._options.skip_spikes is not None:
+            words = self._engine.counters()
+            size = FRAMEWORK.numel(words) - (first := INDEX["spikes"])
+            state |= shard_dicts.entry(
+                "twinstep.spikes", FRAMEWORK.view(words, first, [size]), 0, size
+            )
         for position, record in self._lent(self._records()).items():
             if id(param := params[position]) not in named:
                 raise ValueError(
@@ -178,6 +193,9 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
                 )
             span = shards.state.span_of(param)
             state |= shard_dicts.of_parameter(*named[id(param)], record, span, names)
+            if position in adaptive:
+                tally = self._engine.tallies.state(param)
+                state |= shard_dicts.entry(f"{named[id(param)][0]}.running_norm", tally, 0, 2)
         shards.state.consolidated = None
         return state
 

@@ -104,10 +104,10 @@ def write(
         stock = accumulators(request, position, record, names)
         entries |= {f"{owner}_{names.prefix}{kind}_0": tensor for kind, tensor in stock.items()}
         step, powers = int(record["step"].item()), _checksum(stock, names)
-        own = tag._replace(position=position, step=step, powers=powers)
+        own = tag.at(position, extras)._replace(step=step, powers=powers)
         # With or without a master, since tools find the name of a key's parameter before that.
         entries[f"{master_name(name)}_{_TAG}_0"] = own.tensor()
-    if not records and (tag.skipped_steps or tag.seed or tag.shard):
+    if not records and (tag.skipped_steps or tag.seed or tag.shard or tag.guards):
         entries[_LONE_TAG] = tag.tensor()
     state: dict[str, Any] = {key: standalone(tensor, key) for key, tensor in entries.items()}
     return state | {"master_weights": masters} if masters else state
@@ -174,8 +174,13 @@ def read(
         saved = {name: {} for name in masters}
     position_of = _match(request, saved)
     records: dict[int, Record] = {}
+    running = [(0.0, 0.0)] * len(request.params)
+    if extras is not None and "guards" in extras:
+        extras["guards"]["running_norms"] = running
     for name, stock in saved.items():
         position, tag = position_of[name], stock.get(_TAG)
+        if tag is not None and tag.guards:
+            running[position] = tag.guards[1:3]
         # Powers that differ from the tag's were laid over it, from a stock state dict.
         is_ours = tag is not None and tag.powers == _checksum(stock, names)
         step = tag.step if tag and is_ours else recover_step(request, position, stock, names)

@@ -1,0 +1,1 @@
+"""The state of the guards against spikes, which lives on the device and is saved with the rest."""

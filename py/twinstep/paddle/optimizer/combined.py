@@ -1,0 +1,276 @@
+"""CombinedOptimizer."""
+
+import re
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import Any, NoReturn
+
+import paddle
+from paddle.optimizer.lr import LRScheduler
+from typing_extensions import override
+
+from twinstep.core.atomic import Action
+from twinstep.core.combined import Combination, Member
+from twinstep.core.gradients.find import Grads, gradients_of, replace_gradients, writable
+from twinstep.core.spikes import SpikeRule
+from twinstep.core.step.engine import OtherClip
+from twinstep.core.step.request import Request
+from twinstep.paddle import stock
+from twinstep.paddle.clip import Pairs
+from twinstep.paddle.framework import FRAMEWORK
+from twinstep.paddle.optimizer import gradients
+from twinstep.paddle.optimizer.base import PaddleOptimizer, as_clip
+from twinstep.paddle.optimizer.groups import groups_of, is_fusable, parameters_of
+from twinstep.paddle.optimizer.state.names import StockNames
+from twinstep.paddle.ranks import fleet_axes
+from twinstep.paddle.to_static import runs_eagerly
+
+_OF_MEMBER = re.compile(r"(.*) \(optimizer (\d+)\)", re.DOTALL)
+
+
+class _Schedules(LRScheduler):
+    """The members' schedules as one, for trainers that step `optimizer._learning_rate`."""
+
+    def __init__(self, schedules: list[LRScheduler]) -> None:
+        self._schedules = schedules
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_schedules")[0], name)
+
+    def get_lr(self) -> float:
+        return self._schedules[0]()
+
+    def step(self, *arguments: Any, **keywords: Any) -> None:
+        for schedule in self._schedules:
+            schedule.step(*arguments, **keywords)
+
+
+class CombinedOptimizer(Combination, PaddleOptimizer):
+    """One optimizer made of several, ours or anyone's, with one norm, one clip and one verdict.
+
+    >>> from twinstep.paddle import FusedAdamW
+    >>> first, second = (paddle.create_parameter([1], "float32", is_bias=True) for _ in range(2))
+    >>> members = [paddle.optimizer.SGD(1.0, [first]), FusedAdamW(parameters=[second])]
+    >>> optimizer = CombinedOptimizer(members, grad_clip=2.5)
+    >>> first.grad, second.grad = paddle.to_tensor([3.0]), paddle.to_tensor([4.0])
+    >>> optimizer.step()
+    >>> optimizer.grad_norm.item(), first.item()
+    (5.0, -1.5)
+
+    Each member keeps its own learning rate or schedule. See docs/stability.md.
+    """
+
+    _member_type = stock.Optimizer
+    _stock_names = StockNames({})
+    _settings = ()
+    _name = regularization = None
+    _by_fleet = False
+
+    def __init__(
+        self,
+        optimizers: Iterable[paddle.optimizer.Optimizer],
+        *,
+        grad_clip: Any = None,
+        skip_spikes: SpikeRule | None = None,
+        process_group: Any = None,
+    ) -> None:
+        self._take_members(optimizers, skip_spikes, process_group)
+        self._grad_clip, self._found_inf = as_clip(grad_clip), None
+        self._auxiliary_vars: dict[str, Any] = {}
+        first, *_ = rates = [member.get_lr() for member in self.optimizers]
+        self._ratios = [rate / first if first else 1.0 for rate in rates]
+        self._start_engine()
+        self._request()
+
+    # The members, seen as one.
+
+    @property
+    def _parameter_list(self) -> list[paddle.Tensor]:
+        return list(chain.from_iterable(map(parameters_of, self.optimizers)))
+
+    @_parameter_list.setter
+    def _parameter_list(self, _: Any) -> NoReturn:
+        raise TypeError(
+            "the parameters of a CombinedOptimizer are its members', so a wrapper that shards or "
+            "replaces them cannot take it"
+        )
+
+    _param_groups = _parameter_list
+
+    @override
+    def _add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
+        raise TypeError(
+            "a CombinedOptimizer cannot tell which member a new group is for; call "
+            "optimizer.optimizers[i]._add_param_group"
+        )
+
+    @property
+    def _learning_rate(self) -> float | LRScheduler:
+        rates = {id(m._learning_rate): m._learning_rate for m in self.optimizers}.values()
+        schedules = [rate for rate in rates if isinstance(rate, LRScheduler)]
+        return _Schedules(schedules) if len(schedules) > 1 else next(iter(schedules or rates))
+
+    @override
+    def get_lr(self) -> float:
+        """The first member's."""
+        return self.optimizers[0].get_lr()
+
+    @override
+    def set_lr(self, value: float) -> None:
+        """Sets the first member's rate. The others keep the ratio to it that they had at first."""
+        if isinstance(self._learning_rate, LRScheduler):
+            raise RuntimeError("set_lr would conflict with a member's LRScheduler")
+        for member, ratio in zip(self.optimizers, self._ratios, strict=True):
+            member.set_lr(value * ratio)
+
+    def set_lr_scheduler(self, scheduler: LRScheduler) -> None:
+        if set(self._ratios) != {1.0}:
+            raise ValueError("the members have different rates; give each its own scheduler")
+        for member in self.optimizers:
+            member.set_lr_scheduler(scheduler)
+
+    @property
+    def _multi_precision(self) -> bool:
+        return any(getattr(member, "_multi_precision", False) for member in self.optimizers)
+
+    @_multi_precision.setter
+    def _multi_precision(self, value: bool) -> None:
+        for member in self.optimizers:
+            if hasattr(member, "_multi_precision"):
+                member._multi_precision = value
+
+    @override
+    def _create_accumulators(self, block: Any, parameters: Any) -> None:
+        params = parameters["params"] if isinstance(parameters, dict) else parameters
+        super()._create_accumulators(block, params)
+        for member in self.optimizers:
+            own = set(map(id, parameters_of(member)))
+            if getattr(member, "helper", True) is None:  # which stock makes in its first step
+                member.helper = paddle.base.layer_helper.LayerHelper(type(member).__name__)
+            target = block or paddle.base.default_main_program().global_block()
+            member._create_accumulators(target, [p for p in params if id(p) in own])
+
+    @override
+    def _parameters_of(self, member: Member) -> list[paddle.Tensor]:
+        return parameters_of(member)
+
+    @override
+    def _has_clip(self, member: Member) -> bool:
+        return any(g.get("grad_clip", member._grad_clip) is not None for g in groups_of(member))
+
+    @override
+    @runs_eagerly
+    def clear_grad(self, set_to_zero: bool = True) -> None:
+        self._engine.clips_before.notes = {}
+        for member in self.optimizers:
+            member.clear_grad(set_to_zero)
+
+    # The step.
+
+    @override
+    def _request(self) -> Request:
+        (clip,) = self._clips([{}])
+        return self._request_with(clip if clip is not None and is_fusable(clip) else None)
+
+    @override
+    def _other_clip(self, request: Request) -> OtherClip | None:
+        """The members take their gradients from the parameters, so the clip's results go there."""
+        clip = super()._other_clip(request)
+
+        def clip_in_place(grads: Grads) -> Grads:
+            assert clip is not None
+            for grad, clipped in zip(grads, clip(grads), strict=True):
+                if grad is not None and clipped is not None and clipped is not grad:
+                    FRAMEWORK.assign(grad, clipped)
+            return grads
+
+        return clip and clip_in_place
+
+    @override
+    def _prepare_gradients(self) -> None:
+        found_inf, self._found_inf = self._found_inf, None
+        with paddle.no_grad():
+            request = self._request()
+            params, other_clip = request.params, self._other_clip(request)
+            if FRAMEWORK.has_ranks():
+                apart = fleet_axes(FRAMEWORK, params, self._clips([{}]), self._by_fleet)
+                request = request._replace(apart=request.apart or apart)
+            given, grads = gradients_of(params), gradients.for_step(params, None, False)
+            written = range(len(params)) if other_clip else self._foreign_positions(request)
+            written = [i for i in written if grads[i] is not None]
+            own, old = [params[i] for i in written], [given[i] for i in written]
+            replace_gradients(
+                FRAMEWORK, own, old, writable(FRAMEWORK, own, [grads[i] for i in written])
+            )
+            for position, grad in zip(written, gradients_of(own), strict=True):
+                grads[position] = grad
+            self._warn_if_lossy(old)
+            self._engine.step(request, grads, self._scaling(request, found_inf), other_clip)
+
+    @override
+    def _update(self, given: Pairs | None = None, by_fleet: bool = False) -> None:
+        if given is not None:
+            pairs = self.backward(None)
+            if [(id(p), g.data_ptr()) for p, g in given] != [
+                (id(p), g.data_ptr()) for p, g in pairs
+            ]:
+                raise NotImplementedError(
+                    "a CombinedOptimizer steps all parameters by their own gradients; call step()"
+                )
+        self._by_fleet = by_fleet
+        self._step_members()
+
+    @override
+    def _shows_gradients(self) -> bool:
+        return super()._shows_gradients() or self._members_show_gradients()
+
+    # State.
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        """Its own tags, and each member's entries under keys that end in " (optimizer N)"."""
+        state = super().state_dict()
+        state.pop("LR_Scheduler", None)
+        for index, member in enumerate(self.optimizers):
+            state |= {f"{key} (optimizer {index})": v for key, v in member.state_dict().items()}
+        return state
+
+    @override
+    def _prepare_schedule(self, state_dict: Mapping[str, Any]) -> Action:
+        """The members do."""
+        return lambda: None
+
+    @override
+    def _prepare_state_dict(self, state_dict: Mapping[str, Any]) -> list[Action]:
+        own, of_members = {}, [dict[str, Any]() for _ in self.optimizers]
+        for key, value in state_dict.items():
+            if not (match := _OF_MEMBER.fullmatch(str(key))):
+                own[key] = value
+            elif int(match[2]) < len(of_members):
+                of_members[int(match[2])][match[1]] = value
+            else:
+                raise ValueError(f"the state dict has {key!r}, but there is no such member")
+        actions, foreign = super()._prepare_state_dict(own), []
+        for member, saved in zip(self.optimizers, of_members, strict=True):
+            if isinstance(member, PaddleOptimizer):
+                actions += member._prepare_state_dict(saved)
+            else:
+                foreign.append((member, saved))
+        self._load_foreign(foreign)
+        return actions
+
+    @override
+    def _load_member(self, member: Member, saved: Any) -> None:
+        member.set_state_dict(saved)
+
+    @override
+    def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError(
+            "a CombinedOptimizer has no sharded_state_dict; use state_dict() or save_checkpoint"
+        )
+
+    @override
+    def __repr__(self) -> str:
+        return self._describe(self._grad_clip)
+
+    __str__ = __repr__

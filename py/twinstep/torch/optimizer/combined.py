@@ -1,0 +1,297 @@
+"""CombinedOptimizer."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from itertools import accumulate, chain, pairwise
+from typing import Any, NoReturn
+
+import torch
+from typing_extensions import override
+
+from twinstep._core import same_objects
+from twinstep.core.atomic import Action
+from twinstep.core.combined import Combination, Member
+from twinstep.core.gradients.clip import LimitClips
+from twinstep.core.gradients.find import Grads, gradients_of, own_gradients
+from twinstep.core.spikes import SpikeRule
+from twinstep.core.step.engine import Engine, OtherClip
+from twinstep.core.step.request import Request
+from twinstep.core.step.rules import PREPARE
+from twinstep.core.step.state import Record
+from twinstep.torch import stock
+from twinstep.torch.clip import ClipGradByGlobalNorm, is_fusable
+from twinstep.torch.eager import runs_eagerly
+from twinstep.torch.framework import FRAMEWORK
+from twinstep.torch.optimizer import state_dict as stock_format
+from twinstep.torch.optimizer import wrappers
+from twinstep.torch.optimizer.base import Clip, TorchOptimizer
+
+# The first group's key for our extras, as text. torch.distributed.checkpoint keeps only the state
+# and the groups, and of those only the keys that the live groups have.
+_NOTE = "combined"
+
+
+class _States(MutableMapping[Any, Any]):
+    """The members' `state` as one. An entry is in that of the member which has its parameter."""
+
+    def __init__(self, members: Iterable[Member]) -> None:
+        self._members = list(members)
+        self._owners: dict[int, Member] = {}
+
+    def _of(self, key: Any) -> Any:
+        if id(key) not in self._owners:
+            self._owners = {id(p): member for member in self._members for p in _parameters(member)}
+        holder = next((member for member in self._members if key in member.state), None)
+        return (holder or self._owners.get(id(key), self._members[0])).state
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._of(key)[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._of(key)[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self._of(key)[key]
+
+    def __contains__(self, key: object) -> bool:
+        return any(key in member.state for member in self._members)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401 (a lookup would add an entry)
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(member.state for member in self._members)
+
+    def __len__(self) -> int:
+        return sum(len(member.state) for member in self._members)
+
+
+def _parameters(member: Member) -> list[torch.Tensor]:
+    return list(chain.from_iterable(group["params"] for group in member.param_groups))
+
+
+class CombinedOptimizer(Combination, TorchOptimizer):
+    """One optimizer made of several, ours or anyone's, with one norm, one clip and one verdict.
+
+    >>> from twinstep.torch import FusedAdamW
+    >>> matrix, bias = torch.zeros(1, 1, requires_grad=True), torch.zeros(1, requires_grad=True)
+    >>> members = [torch.optim.SGD([matrix], lr=1.0), FusedAdamW([bias])]
+    >>> optimizer = CombinedOptimizer(members, grad_clip=2.5)
+    >>> matrix.grad, bias.grad = torch.tensor([[3.0]]), torch.tensor([4.0])
+    >>> optimizer.step()
+    >>> optimizer.grad_norm.item(), matrix.item()
+    (5.0, -1.5)
+
+    Its `param_groups` and `state` are its members', in their order. See docs/stability.md.
+    """
+
+    _member_type = stock.Optimizer
+
+    def __init__(
+        self,
+        optimizers: Iterable[torch.optim.Optimizer],
+        *,
+        grad_clip: Clip = None,
+        skip_spikes: SpikeRule | None = None,
+        process_group: Any = None,
+    ) -> None:
+        self._take_members(optimizers, skip_spikes, process_group)
+        self.grad_clip = grad_clip
+        first, *others = (member.defaults for member in self.optimizers)
+        defaults = {key: value for key, value in first.items() if all(key in d for d in others)}
+        stock.Optimizer.__setstate__(self, {"defaults": defaults})  # which adds the hooks
+        self._start_engine()
+        self._request()
+
+    @override
+    def _start_engine(self) -> None:
+        self._engine = Engine(FRAMEWORK, PREPARE)
+        self._limit_clips = LimitClips(ClipGradByGlobalNorm)
+        self._takes_stock_scale = None
+        self._trainer_clip = vars(self).get("_trainer_clip")
+        self._groups: list[dict[str, Any]] = []
+        self._states = _States(self.optimizers)
+
+    # The members, seen as one.
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        groups = list(chain.from_iterable(member.param_groups for member in self.optimizers))
+        if not same_objects(groups, self._groups):
+            self._groups = groups
+        if groups:
+            groups[0].setdefault(_NOTE, None)
+        return self._groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        for member, own in zip(self.optimizers, self._split(groups), strict=True):
+            member.param_groups = own
+
+    def _split(self, groups: list[Any]) -> list[list[Any]]:
+        ends = [0, *accumulate(len(member.param_groups) for member in self.optimizers)]
+        if len(groups) != ends[-1]:
+            raise ValueError(f"the members have {ends[-1]} parameter groups, got {len(groups)}")
+        return [groups[begin:end] for begin, end in pairwise(ends)]
+
+    @property  # type: ignore[override]
+    def state(self) -> _States:
+        return self._states
+
+    @state.setter
+    def state(self, state: Mapping[Any, Any]) -> None:
+        entries = list(state.items())
+        for member in self.optimizers:
+            member.state.clear()
+        self._states.update(entries)
+
+    @override
+    def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
+        raise TypeError(
+            "a CombinedOptimizer cannot tell which member a new group is for; call "
+            "optimizer.optimizers[i].add_param_group"
+        )
+
+    @override
+    def _parameters_of(self, member: Member) -> list[torch.Tensor]:
+        return _parameters(member)
+
+    @override
+    def _has_clip(self, member: Member) -> bool:
+        if not isinstance(member, TorchOptimizer):
+            return False
+        return any(member._clip_of(group) is not None for group in member.param_groups)
+
+    @override
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._engine.clips_before.notes = {}
+        for member in self.optimizers:
+            member.zero_grad(set_to_none)
+
+    # The step.
+
+    def _clip(self) -> Any:
+        (clip,) = self._limit_clips.resolve([self.grad_clip])
+        return self._trainer_clip if clip is None else clip
+
+    @override
+    def _request(self) -> Request:
+        clip = self._clip()
+        return self._request_with(clip if clip is not None and is_fusable(clip) else None)
+
+    @override
+    def _other_clip(self, request: Request) -> OtherClip | None:
+        def clip_all(_: Grads) -> Grads:
+            clip(request.params)
+            return gradients_of(request.params)
+
+        clip = self._clip()
+        return None if clip is request.groups[0].clip else clip_all
+
+    @override
+    def _prepare_gradients(self) -> None:
+        request, engine = self._request(), self._engine
+        foreign = self._foreign_positions(request)
+        with torch.no_grad():
+            self._warn_if_lossy(own_gradients(FRAMEWORK, [request.params[i] for i in foreign]))
+            given: list[Any] = gradients_of(request.params)
+            grads = [g.to_dense() if g is not None and g.is_sparse else g for g in given]
+            scaling = engine.scaling or self._stock_scaling()
+            engine.step(request, grads, scaling, self._other_clip(request))
+            for position in foreign:
+                if grads[position] is not given[position]:
+                    request.params[position].grad = grads[position].sparse_mask(given[position])
+
+    @override
+    @runs_eagerly
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Runs the closure, if any, then steps all members or none. Returns the closure's loss."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step_members()
+        return loss
+
+    _combined_step = step
+
+    @override
+    def _shows_gradients(self) -> bool:
+        if wrappers.runs_other_code(self, CombinedOptimizer._combined_step):
+            return True
+        clip = self._clip()
+        return (clip is not None and not is_fusable(clip)) or self._members_show_gradients()
+
+    # State.
+
+    @override
+    def _adopt_edited_state(self, request: Request) -> None:
+        """The members do."""
+
+    @override
+    def _state_changed(self) -> None:
+        pass
+
+    @override
+    def _live_records(self, request: Request) -> dict[int, Record]:
+        return {}
+
+    @override
+    def _written(self) -> dict[str, Any]:
+        """The members' state dicts in one, with their parameters numbered through."""
+        state, groups, rests, first = dict[int, Any](), [], [], 0
+        for member in self.optimizers:
+            saved = dict(member.state_dict())
+            own_state, own_groups = dict(saved.pop("state")), saved.pop("param_groups")
+            for group in own_groups:
+                groups.append(group | {"params": [first + number for number in group["params"]]})
+                state |= {first + n: own_state.pop(n) for n in group["params"] if n in own_state}
+            rests.append(saved | {"state": own_state} if own_state else saved)
+            first += len(_parameters(member))
+        groups = [{k: v for k, v in group.items() if k != _NOTE} for group in groups]
+        groups[0][_NOTE] = json.dumps(self._extras())
+        return {"state": state, "param_groups": groups, "members": rests}
+
+    def _of_members(self, saved: Mapping[str, Any]) -> Iterator[tuple[Member, dict[str, Any]]]:
+        """The reverse of `_written`. A member takes whatever numbers its groups have."""
+        groups = self._split(saved["param_groups"])
+        rests = saved.get("members") or [{}] * len(groups)
+        numbers = set(chain.from_iterable(group["params"] for group in saved["param_groups"]))
+        if strangers := saved["state"].keys() - numbers:
+            raise ValueError(
+                f"the state dict has state for {next(iter(strangers))!r}, which is in no group"
+            )
+        for member, own, rest in zip(self.optimizers, groups, rests, strict=True):
+            keys = [key for group in own for key in group["params"] if key in saved["state"]]
+            state = rest.get("state", {}) | {key: saved["state"][key] for key in keys}
+            own = [{k: v for k, v in group.items() if k != _NOTE} for group in own]
+            yield member, {**rest, "state": state, "param_groups": own}
+
+    @override
+    def _prepare_saved(self, saved: dict[str, Any]) -> list[Action]:
+        note = stock_format.read_groups(saved, self.param_groups)[0].get(_NOTE)
+        actions = [self._prepare_load(self._request(), {}, note and json.loads(note))]
+        foreign = []
+        for member, own in self._of_members(saved):
+            if isinstance(member, TorchOptimizer):
+                actions += member._prepare_state_dict(own)
+            else:
+                foreign.append((member, own))
+        self._load_foreign(foreign)
+        return actions
+
+    @override
+    def _after_load(self) -> None:
+        for member in self.optimizers:
+            if isinstance(member, TorchOptimizer):
+                member._after_load()
+        super()._after_load()
+
+    @override
+    def __repr__(self) -> str:
+        return self._describe(self.grad_clip)
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        names = "optimizers", "defaults", "grad_clip", "_trainer_clip"
+        return self._without_engine({name: vars(self)[name] for name in names})
