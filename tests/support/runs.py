@@ -10,7 +10,8 @@ _LINEAR = ("square.weight", "half_.weight", "out.weight")
 
 
 class Run:
-    def __init__(self, d, seed=0, rounding_seed=0, **options):
+    def __init__(self, d, seed=0, rounding_seed=0, guarded=False, **options):
+        """With `guarded`, it has the adaptive clip and skips spikes, of which it gets two."""
         nn, self.d = d.lib.nn, d
         batch_norm = nn.BatchNorm1d if d.name == "torch" else nn.BatchNorm1D
         layers = [
@@ -36,10 +37,18 @@ class Run:
         for name, tensor in self.tensors.items():
             d.fw.assign(tensor.detach(), d.tensor(self._noise(name, seed)))
         self.params = {name: t for name, t in self.tensors.items() if "running" not in name}
-        clip = d.ts.ClipGradByGlobalNorm(0.5)
-        self.optimizer = d.optimizer(
-            list(self.params.values()), grad_clip=clip, seed=rounding_seed, **options
-        )
+        self.spikes = (8, 14) if guarded else ()
+        guards = {"grad_clip": d.ts.ClipGradByGlobalNorm(0.5)}
+        if guarded:
+            clip = d.ts.ClipGradByAdaptiveNorm(0.5, beta=0.8, warmup_steps=3)
+            guards = {"grad_clip": clip, "skip_spikes": d.ts.SpikeRule(window=4, sigmas=20.0)}
+        params, options["seed"] = list(self.params.values()), rounding_seed
+        if options.get("kind") == "Combined":
+            parts = zip((params[:4], params[4:]), ("Lion", "AdamW"), strict=True)
+            members = [d.optimizer(own, **options | {"kind": kind}) for own, kind in parts]
+            self.optimizer = d.ts.CombinedOptimizer(members, **guards)
+        else:
+            self.optimizer = d.optimizer(params, **guards, **options)
         self.scaler = d.scaler(init_scale=64.0, growth_interval=3, hysteresis=2, refill="growth")
 
     def turned(self, name, array):
@@ -58,7 +67,8 @@ class Run:
 
     def train(self, steps):
         for step in steps:
-            grads = {name: self._noise(name, 100 + step, 6.4) for name in self.params}
+            size = 6.4 * (1000 if step in self.spikes else 1)
+            grads = {name: self._noise(name, 100 + step, size) for name in self.params}
             if step % 4 == 1:
                 grads["out.bias"][0] = INF
             if step < 4:

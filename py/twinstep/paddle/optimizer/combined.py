@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from twinstep.core.atomic import Action
 from twinstep.core.combined import Combination, Member
-from twinstep.core.gradients.find import Grads, gradients_of, replace_gradients, writable
+from twinstep.core.gradients.find import Grads, own_gradients
 from twinstep.core.spikes import SpikeRule
 from twinstep.core.step.engine import OtherClip
 from twinstep.core.step.request import Request
@@ -195,17 +195,13 @@ class CombinedOptimizer(Combination, PaddleOptimizer):
             if FRAMEWORK.has_ranks():
                 apart = fleet_axes(FRAMEWORK, params, self._clips([{}]), self._by_fleet)
                 request = request._replace(apart=request.apart or apart)
-            given, grads = gradients_of(params), gradients.for_step(params, None, False)
             written = range(len(params)) if other_clip else self._foreign_positions(request)
-            written = [i for i in written if grads[i] is not None]
-            own, old = [params[i] for i in written], [given[i] for i in written]
-            replace_gradients(
-                FRAMEWORK, own, old, writable(FRAMEWORK, own, [grads[i] for i in written])
-            )
-            for position, grad in zip(written, gradients_of(own), strict=True):
-                grads[position] = grad
-            self._warn_if_lossy(old)
+            own = own_gradients(FRAMEWORK, [params[position] for position in written])
+            self._warn_if_lossy(own)
+            grads = gradients.for_step(params, None, False)
             self._engine.step(request, grads, self._scaling(request, found_inf), other_clip)
+            for position, grad in zip(written, own, strict=True):
+                gradients.write_rows_back(grad, grads[position])
 
     @override
     def _update(self, given: Pairs | None = None, by_fleet: bool = False) -> None:

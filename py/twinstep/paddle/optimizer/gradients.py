@@ -49,6 +49,14 @@ def _dense(param: paddle.Tensor, grad: paddle.Tensor) -> paddle.Tensor:
     return dense
 
 
+def write_rows_back(merged: paddle.Tensor | None, dense: paddle.Tensor | None) -> None:
+    """Gives a sparse gradient the values of its dense copy. Any other gradient has no copy."""
+    if dense is not None and merged is not None and merged.is_selected_rows() and merged.rows():
+        with FRAMEWORK.working_on(dense.place):
+            rows = paddle.gather(dense, paddle.to_tensor(merged.rows(), place=dense.place))
+        FRAMEWORK.assign(FRAMEWORK.sparse_values(merged), rows)
+
+
 def zero_on_own_places(params: list[paddle.Tensor]) -> None:
     """Stock would write the zeros from the current GPU, wherever the gradients are."""
     params = [param for param in params if not param.stop_gradient]
