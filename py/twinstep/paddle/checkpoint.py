@@ -10,8 +10,9 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 from twinstep.core.checkpoint.load import Target, load
-from twinstep.core.checkpoint.match import Rename, Transpose
+from twinstep.core.checkpoint.match import Differences, Rename, Reshape, Transpose
 from twinstep.core.checkpoint.model import LINEAR_WEIGHTS, FilePath, Named
+from twinstep.core.checkpoint.routes import Parts
 from twinstep.core.checkpoint.save import save
 from twinstep.paddle.framework import FRAMEWORK
 
@@ -109,11 +110,17 @@ def load_checkpoint(
     *,
     rename: Rename = None,
     transpose: Transpose = None,
+    split: Parts = None,
+    merge: Parts = None,
+    reshape: Reshape = None,
 ) -> None:
     """Loads a file from either framework, in place. If anything does not fit, nothing changes.
 
     `rename` maps the file's names to the model's. `transpose` names the model's matrices that the
-    file holds transposed; Linear weights need no mention.
+    file holds transposed; Linear weights need no mention. `split` maps a name in the file to the
+    model's tensors that it is cut into, and `merge` one in the model to the file's that are joined
+    for it. `reshape` names tensors whose shapes differ. State goes the way of its weight.
     """
     target = Target(partial(_named_tensors, model), FRAMEWORK.assign)
-    load(FRAMEWORK, path, target, optimizer, scaler, rename, transpose)
+    differences = Differences(rename, transpose, split, merge, reshape)
+    load(FRAMEWORK, path, target, optimizer, scaler, differences)

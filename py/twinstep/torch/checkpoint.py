@@ -9,8 +9,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Activati
 
 from twinstep.core.atomic import Action
 from twinstep.core.checkpoint.load import Target, load
-from twinstep.core.checkpoint.match import Rename, Transpose
+from twinstep.core.checkpoint.match import Differences, Rename, Reshape, Transpose
 from twinstep.core.checkpoint.model import LINEAR_WEIGHTS, FilePath, Named
+from twinstep.core.checkpoint.routes import Parts
 from twinstep.core.checkpoint.save import save
 from twinstep.torch.fp8 import Quantizer
 from twinstep.torch.framework import FRAMEWORK
@@ -92,11 +93,17 @@ def load_checkpoint(
     *,
     rename: Rename = None,
     transpose: Transpose = None,
+    split: Parts = None,
+    merge: Parts = None,
+    reshape: Reshape = None,
 ) -> None:
     """Loads a file from either framework, in place. If anything does not fit, nothing changes.
 
     `rename` maps the file's names to the model's. `transpose` names the model's matrices that the
-    file holds transposed; Linear weights need no mention.
+    file holds transposed; Linear weights need no mention. `split` maps a name in the file to the
+    model's tensors that it is cut into, and `merge` one in the model to the file's that are joined
+    for it. `reshape` names tensors whose shapes differ. State goes the way of its weight.
     """
     target = Target(partial(_named_tensors, model), _assign, partial(_after_load, model))
-    load(FRAMEWORK, path, target, optimizer, scaler, rename, transpose)
+    differences = Differences(rename, transpose, split, merge, reshape)
+    load(FRAMEWORK, path, target, optimizer, scaler, differences)

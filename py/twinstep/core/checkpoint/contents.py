@@ -17,6 +17,9 @@ VERSION = 2  # of the file, and of its "optimizer" entry
 _FRAMEWORKS = ("torch", "paddle")
 _ENTRIES = ("version", "framework", "tied", "linear", "optional")
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
+# The parts of a parameter's state that are one number, whatever its shape, and their dtypes.
+SCALARS = {"step": "int64", "running_norm": "float64"}
+_ONLY_DTYPE = SCALARS | {"master": "float32"}
 
 
 def _entries(
@@ -69,7 +72,7 @@ class Contents:
         checks.format_version(str(path), version, VERSION)
 
     def _read_parts(self, tensors: dict[str, Stored], rule: UpdateRule) -> None:
-        known = ("model", "step", *rule.arrays, "master")
+        known = ("model", *SCALARS, *rule.arrays, "master")
         for key, stored in tensors.items():
             part, slash, name = key.partition("/")
             if not slash or part not in known:
@@ -82,8 +85,8 @@ class Contents:
                 if part not in parts:
                     raise ValueError(f"{name!r} has optimizer state, but no {part!r}")
             for part, (dtype, array) in parts.items():
-                dtypes = {"step": ["int64"], "master": ["float32"]}.get(part, _FLOATS)
-                shape = () if part == "step" else parts["model"].array.shape
+                dtypes = [only] if (only := _ONLY_DTYPE.get(part)) else _FLOATS
+                shape = () if part in SCALARS else parts["model"].array.shape
                 if part != "model" and (dtype not in dtypes or array.shape != shape):
                     raise ValueError(f"the {part} of {name!r} is {dtype} {list(array.shape)}")
 

@@ -11,7 +11,7 @@ from twinstep.core import atomic
 from twinstep.core.atomic import Action
 from twinstep.core.checkpoint import masters
 from twinstep.core.checkpoint.contents import Contents
-from twinstep.core.checkpoint.match import Match, Rename, Transpose, find_matches
+from twinstep.core.checkpoint.match import Differences, Match, find_matches
 from twinstep.core.checkpoint.model import (
     FilePath,
     Model,
@@ -53,17 +53,15 @@ def _with_narrow_weight(arrays: Arrays, spec: StateSpec) -> Arrays:
     return arrays | {"model": masters.rounded(weight, spec.dtype), "master": weight}
 
 
-def _arrays_for_optimizer(
-    file: Contents, match: Match, rule: UpdateRule, spec: StateSpec
-) -> Arrays:
+def _arrays_for_optimizer(match: Match, rule: UpdateRule, spec: StateSpec) -> Arrays:
     """The weight and its state, with the master in the form that this optimizer keeps."""
-    parts = file.parts[match.stored_as]
+    parts = match.saved.parts
     arrays = {part: stored.array for part, stored in parts.items()}
     if spec.arrays and not arrays.keys().isdisjoint(rule.arrays[len(spec.arrays) :]):
         raise ValueError(
             f"{match.item.name!r} was trained with {rule.option}, and this optimizer has it off"
         )
-    saved_mode = "remainder" if match.stored_as in file.remainders else "full"
+    saved_mode = "remainder" if match.saved.has_remainder else "full"
     if parts["model"].dtype == "float32":
         if spec.dtype != "float32":
             return _with_narrow_weight(arrays, spec)
@@ -102,7 +100,7 @@ def _prepare_optimizer(
     request = request._replace(labels={p: repr(model[k][0].name) for k, p in positions.items()})
     state_request = optimizer._state_request(request)
     for key, match in matches.items():
-        has_state = len(file.parts[match.stored_as]) > 1
+        has_state = len(match.saved.parts) > 1
         if key not in positions:
             if has_state:
                 raise ValueError(
@@ -110,7 +108,7 @@ def _prepare_optimizer(
                 )
         elif has_state or fw.dtype(match.item.tensor) == "float32":
             spec = state_request.wanted(fw, positions[key]).spec
-            arrays = _arrays_for_optimizer(file, match, request.rule, spec)
+            arrays = _arrays_for_optimizer(match, request.rule, spec)
             weights[key] = arrays.pop("model")
             if arrays:
                 records[positions[key]] = {
@@ -162,19 +160,18 @@ def load(
     target: Target,
     optimizer: FusedOptimizer | None,
     scaler: LossScaler | None,
-    rename: Rename,
-    transpose: Transpose,
+    differences: Differences,
 ) -> None:
     fw.refuse_capture("load_checkpoint")
     ranks = ranks_of(fw, optimizer)
     with ranks.jointly():
         check_scaler(fw, scaler)
         model, file = by_tensor(fw, target.named_tensors()), Contents(full_path(path))
-        matches = find_matches(fw, file, model, rename, transpose)
+        matches = find_matches(fw, file, model, differences, with_state=optimizer is not None)
     ranks.agree(_identity(file))
 
     with ranks.jointly():
-        weights = {key: file.weights[match.stored_as].array for key, match in matches.items()}
+        weights = {key: match.saved.parts["model"].array for key, match in matches.items()}
         actions = list(target.further_actions())
         if scaler is not None and scaler._enabled:
             if file.scaler is None:
