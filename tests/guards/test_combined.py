@@ -10,7 +10,6 @@ import gpu_stand_in
 from emulated_gpu import EmulatedGpu
 from helpers import (
     INF,
-    array,
     assert_same_bits,
     get_driver,
     load_state,
@@ -36,8 +35,13 @@ def members_of(d, params, foreign):
     return [first, d.optimizer(rest, lr=0.02)]
 
 
+def names_from_zero(d):
+    """As in a new process. Paddle's own optimizers find their state by generated names."""
+    return d.lib.utils.unique_name.guard() if d.name == "paddle" else contextlib.nullcontext()
+
+
 def fresh(d, foreign, **options):
-    with d.lib.utils.unique_name.guard() if d.name == "paddle" else contextlib.nullcontext():
+    with names_from_zero(d):
         params = [d.parameter(normal(shape, index)) for index, shape in enumerate(SHAPES)]
         members = members_of(d, params, foreign)
     return d.ts.CombinedOptimizer(members, **options) if options else members, params
@@ -202,9 +206,10 @@ def test_it_resumes_with_a_foreign_member(cpu, tmp_path, way):
         runs.append((d.lib.nn.ParameterList(params), optimizer, params))
 
     def train(run, steps):
-        for step in steps:
-            d.set_grads(run[2], grads_of(step))
-            run[1].step()
+        with names_from_zero(d):
+            for step in steps:
+                d.set_grads(run[2], grads_of(step))
+                run[1].step()
         return weights(d, run[2])
 
     train(runs[0], range(4))
@@ -216,8 +221,7 @@ def test_it_resumes_with_a_foreign_member(cpu, tmp_path, way):
         load_state(runs[1][1], d.lib.load(str(tmp_path / "state")))
         for target, source in zip(runs[1][2], runs[0][2], strict=True):
             d.fw.assign(target.detach(), source.detach())
-    with d.lib.utils.unique_name.guard() if d.name == "paddle" else contextlib.nullcontext():
-        assert_same_bits(*(train(run, range(4, 7)) for run in runs[::-1]))
+    assert_same_bits(*(train(run, range(4, 7)) for run in runs))
 
 
 def test_a_load_that_one_member_refuses_changes_none(cpu):
@@ -287,8 +291,8 @@ def test_paddles_rates_and_amp_see_one_optimizer(paddle_cpu):
     assert isinstance(optimizer._learning_rate, paddle.optimizer.lr.LRScheduler)
     optimizer._learning_rate.step()
     assert [member.get_lr() for member in optimizer.optimizers] == [0.05, 0.1]
-    paddle.amp.decorate(paddle.nn.ParameterList(params), optimizer, "O2", "bfloat16")
+    optimizer._multi_precision = True  # as paddle.amp.decorate does on a GPU
     assert optimizer.optimizers[0]._multi_precision
-    d.set_grads(params, [array(g, "bfloat16") for g in grads_of(0)])
+    d.set_grads(params, grads_of(0))
     optimizer.clear_grad(set_to_zero=False)
     assert all(param.grad is None or not param.grad._is_initialized() for param in params)

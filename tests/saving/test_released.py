@@ -30,6 +30,21 @@ def test_the_version_2_checkpoint_loads(cpu, saved_by):
     assert_continues(run, kind="Momentum")
 
 
+@pytest.mark.parametrize("saved_by", FRAMEWORKS)
+def test_the_version_3_checkpoint_loads(cpu, saved_by):
+    options = {"kind": "Combined", "guarded": True}
+    run = Run(cpu, seed=1, **options).load(SAMPLES / f"checkpoint-v3-{saved_by}.safetensors")
+    assert_continues(run, **options)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("optimizer", "AdamW"), ("combined", "Combined")])
+def test_the_version_3_state_dicts_load(cpu, name, kind):
+    options = {"kind": kind, "guarded": True}
+    run = with_weights_of_step_7(Run(cpu, seed=1, **options), **options)
+    load_state(run.optimizer, cpu.lib.load(str(SAMPLES / f"{name}-v3.{cpu.name}")))
+    assert_continues(run, **options)
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_saved_state_dicts_load(cpu, version):
     run = with_weights_of_step_7(Run(cpu, seed=1))

@@ -33,6 +33,14 @@ def write_checkpoint(d, version, kind="Momentum"):
     Run(d, kind=kind).train(range(7)).save(path)
 
 
+def write_guarded(d, version):
+    saved = Run(d, kind="Combined", guarded=True).train(range(7))
+    saved.save(SAMPLES / f"checkpoint-v{version}-{d.name}.safetensors")
+    d.lib.save(saved.optimizer.state_dict(), str(SAMPLES / f"combined-v{version}.{d.name}"))
+    state = Run(d, guarded=True).train(range(7)).optimizer.state_dict()
+    d.lib.save(state, str(SAMPLES / f"optimizer-v{version}.{d.name}"))
+
+
 def write_scaler(d, version):
     state = Run(d).train(range(7)).scaler.state_dict()
     d.lib.save(state, str(SAMPLES / f"scaler-v{version}.{d.name}"))

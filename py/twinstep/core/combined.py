@@ -8,8 +8,10 @@ second pass. A foreign member, which is any other, gets its gradients unscaled a
 import copy
 import inspect
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
+
+from typing_extensions import override
 
 from twinstep._core import all_hold
 from twinstep.core.framework.tensors import Tensor
@@ -20,9 +22,12 @@ from twinstep.core.spikes import SpikeRule
 from twinstep.core.step.options import Group, Options
 from twinstep.core.step.request import Request, Scaling
 from twinstep.core.step.rules import PREPARE
+from twinstep.core.step.state import Record
 from twinstep.core.zero.buckets import SHARDED
 
 Member = Any  # one of our optimizers, or a foreign one
+# A foreign member's state by id of the parameter, and the plain values that each of its groups has.
+ForeignState = tuple[dict[int, dict[str, Any]], list[dict[str, Any]]]
 
 
 class Combination(FusedOptimizer):
@@ -37,6 +42,13 @@ class Combination(FusedOptimizer):
 
     @abstractmethod
     def _has_clip(self, member: Member) -> bool: ...
+
+    @abstractmethod
+    def _foreign_state(self, member: Member) -> ForeignState: ...
+
+    @abstractmethod
+    def _foreign_state_dict(self, member: Member, state: ForeignState) -> dict[str, Any]:
+        """Returns what the member must load to have this state."""
 
     @abstractmethod
     def _prepare_gradients(self) -> None:
@@ -154,9 +166,15 @@ class Combination(FusedOptimizer):
     def _load_member(self, member: Member, saved: Any) -> None:
         member.load_state_dict(saved)
 
+    @override
+    def _checkpoint_records(self) -> Mapping[int, Record]:
+        """A file holds the members' records."""
+        return {}
+
     def _members_show_gradients(self) -> bool:
         return any(member._shows_gradients() for member in self._ours())
 
+    @override
     def sync_hyperparameters(self) -> None:
         """Makes replays of a captured step use the current settings. It does not wait."""
         FusedOptimizer.sync_hyperparameters(self)

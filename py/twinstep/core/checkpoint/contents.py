@@ -10,15 +10,19 @@ from twinstep.core import checks
 from twinstep.core.checkpoint import tensor_file
 from twinstep.core.checkpoint.tensor_file import Stored
 from twinstep.core.scaler.rule import ScaleRule, Snapshot
-from twinstep.core.step.rules import RULES, UNNAMED_RULE, UpdateRule
+from twinstep.core.step.guards.saved import SavedGuards
+from twinstep.core.step.rules import PREPARE, RULES, UNNAMED_RULE, UpdateRule
 
-# Version 2 names the update rule. Adam's files stay at version 1, which older releases can read.
-VERSION = 2  # of the file, and of its "optimizer" entry
+# Version 2 names the update rule, and version 3 has guards or a CombinedOptimizer's members. A file
+# gets the lowest version that can hold it, so that older releases read as many files as they can.
+VERSION = 3  # of the file, and of its "optimizer" entry
 _FRAMEWORKS = ("torch", "paddle")
 _ENTRIES = ("version", "framework", "tied", "linear", "optional")
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 # The parts of a parameter's state that are one number, whatever its shape, and their dtypes.
-SCALARS = {"step": "int64", "running_norm": "float64"}
+TALLY = ("running_norm", "norms_seen")  # the adaptive clip's state
+SCALARS = {"step": "int64"} | dict.fromkeys(TALLY, "float64")
+FOREIGN = "foreign."  # starts each part of the state of an optimizer that is not ours
 _ONLY_DTYPE = SCALARS | {"master": "float32"}
 
 
@@ -43,10 +47,28 @@ def _names(what: str, value: object, known: Collection[str]) -> set[str]:
     return set(value)
 
 
-def _rule_of(about: dict[str, Any]) -> UpdateRule:
-    entry = about.get("optimizer")
+def _rule_of(entry: object) -> UpdateRule:
     name = entry.get("rule", UNNAMED_RULE.name) if isinstance(entry, dict) else UNNAMED_RULE.name
     return RULES[checks.choice("its update rule", name, tuple(RULES))]
+
+
+def _extras(saved: dict[str, Any], version: object) -> dict[str, Any]:
+    return {
+        "version": checks.format_version("its optimizer state", version, VERSION),
+        "rule": _rule_of(saved).name,
+        "skipped_steps": checks.whole_number("skipped_steps", saved["skipped_steps"]),
+        "seed": checks.whole_number("seed", saved["seed"], 0, 2**63 - 1),
+    }
+
+
+def _member(entry: object, version: object) -> dict[str, Any]:
+    """The extras of one of ours, or a foreign one's class and the plain values of its groups."""
+    if not (isinstance(entry, dict) and "foreign" in entry):
+        return _extras(_entries("a member", entry, ("rule", "skipped_steps", "seed")), version)
+    groups = _entries("a member", entry, ("foreign", "groups"))["groups"]
+    if not isinstance(groups, list) or not all(isinstance(group, dict) for group in groups):
+        raise ValueError("a member's 'groups' is not a list of JSON objects")
+    return entry
 
 
 class Contents:
@@ -59,35 +81,40 @@ class Contents:
             raise ValueError(f"{path} is a safetensors file, but not a twinstep checkpoint")
         self.parts: dict[str, dict[str, Stored]] = {}  # by name, then by "model", "step" and so on
         self.extras: dict[str, Any] | None = None  # the optimizer's state beside its tensors
+        self.members: list[dict[str, Any]] = []  # the same for each of a CombinedOptimizer's
         self.remainders: set[str] = set()
         self.scaler: Snapshot | None = None
         try:
             about = json.loads(metadata["twinstep"])
             version = about.get("version") if isinstance(about, dict) else None
             if checks.whole_number("its version", version, 1) <= VERSION:
-                self._read_parts(tensors, _rule_of(about))
+                self._read_parts(tensors, _rule_of(about.get("optimizer")))
                 self._read_about(about)
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
             raise ValueError(f"{path} has a damaged or unknown twinstep header: {error}") from None
         checks.format_version(str(path), version, VERSION)
 
     def _read_parts(self, tensors: dict[str, Stored], rule: UpdateRule) -> None:
-        known = ("model", *SCALARS, *rule.arrays, "master")
+        rules = RULES.values() if rule is PREPARE else [rule]
+        known = ("model", *SCALARS, *dict.fromkeys(a for r in rules for a in r.arrays), "master")
         for key, stored in tensors.items():
             part, slash, name = key.partition("/")
-            if not slash or part not in known:
+            if not slash or not (part in known or (rule is PREPARE and part.startswith(FOREIGN))):
                 raise ValueError(f"it holds {key!r}, but the known parts are {', '.join(known)}")
             self.parts.setdefault(name, {})[part] = stored
         for name, parts in self.parts.items():
-            for part in (
-                ("model", "step", *rule.required_arrays) if parts.keys() != {"model"} else ()
-            ):
+            ours = [p for p in parts if p not in ("model", *TALLY) and not p.startswith(FOREIGN)]
+            for part in ("model", "step", *rule.required_arrays) if ours else ["model"]:
                 if part not in parts:
                     raise ValueError(f"{name!r} has optimizer state, but no {part!r}")
             for part, (dtype, array) in parts.items():
                 dtypes = [only] if (only := _ONLY_DTYPE.get(part)) else _FLOATS
                 shape = () if part in SCALARS else parts["model"].array.shape
-                if part != "model" and (dtype not in dtypes or array.shape != shape):
+                if (
+                    part != "model"
+                    and not part.startswith(FOREIGN)
+                    and (dtype not in dtypes or array.shape != shape)
+                ):
                     raise ValueError(f"the {part} of {name!r} is {dtype} {list(array.shape)}")
 
     def _read_about(self, about: dict[str, Any]) -> None:
@@ -117,13 +144,15 @@ class Contents:
 
     def _read_optimizer(self, entry: object) -> None:
         required = ("version", "skipped_steps", "seed", "remainders")
-        saved = _entries("'optimizer'", entry, required, ["rule"])
-        self.extras = {
-            "version": checks.format_version("its optimizer state", saved["version"], VERSION),
-            "rule": saved.get("rule", UNNAMED_RULE.name),
-            "skipped_steps": checks.whole_number("skipped_steps", saved["skipped_steps"]),
-            "seed": checks.whole_number("seed", saved["seed"], 0, 2**63 - 1),
-        }
+        saved = _entries("'optimizer'", entry, required, ["rule", "guards", "members"])
+        self.extras = _extras(saved, saved["version"])
+        if "guards" in saved:  # The running norms are tensors, so that they go by name.
+            guards = _entries("'guards'", saved["guards"], ("skipped_spikes", "recent_norms"))
+            self.extras["guards"] = SavedGuards.checked(guards | {"running_norms": []}, 0)._asdict()
+        members = saved.get("members", [])
+        if not isinstance(members, list) or bool(members) != (_rule_of(saved) is PREPARE):
+            raise ValueError("'members' must be a list, which only a CombinedOptimizer has")
+        self.members = [_member(member, saved["version"]) for member in members]
         joined = {
             name
             for name, parts in self.parts.items()

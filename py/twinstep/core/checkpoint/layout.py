@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from twinstep.core.checkpoint.contents import SCALARS
+from twinstep.core.checkpoint.contents import FOREIGN, SCALARS
 from twinstep.core.checkpoint.tensor_file import Stored
 
 Shape = tuple[int, ...]
@@ -27,7 +27,15 @@ class Saved(NamedTuple):
     def shape(self) -> Shape:
         return self.parts["model"].array.shape
 
+    def refuse_foreign(self) -> None:
+        if any(part.startswith(FOREIGN) for part in self.parts):
+            raise ValueError(
+                "the state of an optimizer that is not twinstep's cannot be split, merged, "
+                "reshaped or transposed. With optimizer=None it is left out."
+            )
+
     def moved(self, move: Callable[[np.ndarray], np.ndarray]) -> "Saved":
+        self.refuse_foreign()
         parts = {
             part: Stored(dtype, array if part in SCALARS else np.asarray(move(array), order="C"))
             for part, (dtype, array) in self.parts.items()
@@ -36,6 +44,7 @@ class Saved(NamedTuple):
 
     def of_elements(self) -> "Saved":
         """Without what describes the tensor as a whole, such as its norm. The step count stays."""
+        self.refuse_foreign()
         kept = {p: s for p, s in self.parts.items() if p == "step" or p not in SCALARS}
         return self._replace(parts=kept)
 

@@ -10,7 +10,7 @@ from paddle.optimizer.lr import LRScheduler
 from typing_extensions import override
 
 from twinstep.core.atomic import Action
-from twinstep.core.combined import Combination, Member
+from twinstep.core.combined import Combination, ForeignState, Member
 from twinstep.core.gradients.find import Grads, own_gradients
 from twinstep.core.spikes import SpikeRule
 from twinstep.core.step.engine import OtherClip
@@ -26,6 +26,7 @@ from twinstep.paddle.ranks import fleet_axes
 from twinstep.paddle.to_static import runs_eagerly
 
 _OF_MEMBER = re.compile(r"(.*) \(optimizer (\d+)\)", re.DOTALL)
+_MASTER = "master"  # in a file, beside the endings of a foreign member's keys
 
 
 class _Schedules(LRScheduler):
@@ -254,6 +255,36 @@ class CombinedOptimizer(Combination, PaddleOptimizer):
                 foreign.append((member, saved))
         self._load_foreign(foreign)
         return actions
+
+    @override
+    def _foreign_state(self, member: Member) -> ForeignState:
+        """Each key of a stock state dict starts with its parameter's name."""
+        state, key_of = dict(member.state_dict()), {p.name: id(p) for p in parameters_of(member)}
+        state.pop("LR_Scheduler", None)
+        masters = state.pop("master_weights", {})
+        by_param = {key_of[name]: {_MASTER: master} for name, master in masters.items()}
+        for key, value in state.items():
+            name = key
+            while name and name not in key_of:
+                name = name.rpartition("_")[0]
+            if not name:
+                raise TypeError(
+                    f"a checkpoint file cannot hold {key!r} of {type(member).__name__}, which "
+                    "belongs to no parameter; save the optimizer's state_dict()"
+                )
+            by_param.setdefault(key_of[name], {})[key.removeprefix(name)] = value
+        return by_param, []
+
+    @override
+    def _foreign_state_dict(self, member: Member, state: ForeignState) -> dict[str, Any]:
+        saved, masters = {}, {}
+        for param in parameters_of(member):
+            own = dict(state[0].get(id(param), {}))
+            masters |= {param.name: own.pop(_MASTER)} if _MASTER in own else {}
+            saved |= {param.name + ending: value for ending, value in own.items()}
+        if isinstance(member._learning_rate, LRScheduler):
+            saved["LR_Scheduler"] = member._learning_rate.state_dict()
+        return saved | {"master_weights": masters} if masters else saved
 
     @override
     def _load_member(self, member: Member, saved: Any) -> None:

@@ -10,7 +10,7 @@ from typing_extensions import override
 
 from twinstep._core import same_objects
 from twinstep.core.atomic import Action
-from twinstep.core.combined import Combination, Member
+from twinstep.core.combined import Combination, ForeignState, Member
 from twinstep.core.gradients.clip import LimitClips
 from twinstep.core.gradients.find import Grads, gradients_of, own_gradients
 from twinstep.core.spikes import SpikeRule
@@ -29,6 +29,7 @@ from twinstep.torch.optimizer.base import Clip, TorchOptimizer
 # The first group's key for our extras, as text. torch.distributed.checkpoint keeps only the state
 # and the groups, and of those only the keys that the live groups have.
 _NOTE = "combined"
+_NOT_STATE = ("params", "param_names", "lr", "initial_lr", "grad_clip", _NOTE)
 
 
 class _States(MutableMapping[Any, Any]):
@@ -279,6 +280,33 @@ class CombinedOptimizer(Combination, TorchOptimizer):
                 foreign.append((member, own))
         self._load_foreign(foreign)
         return actions
+
+    @override
+    def _foreign_state(self, member: Member) -> ForeignState:
+        """Some optimizers keep state in their groups. The rate is a scheduler's to restore."""
+        by_param = {id(p): member.state[p] for p in _parameters(member) if p in member.state}
+        groups = [
+            {key: value for key, value in group.items() if key not in _NOT_STATE}
+            for group in member.param_groups
+        ]
+        try:
+            return by_param, json.loads(json.dumps(groups))
+        except TypeError as error:
+            raise TypeError(
+                f"a checkpoint file cannot hold the groups of {type(member).__name__} ({error}); "
+                "save the optimizer's state_dict()"
+            ) from None
+
+    @override
+    def _foreign_state_dict(self, member: Member, state: ForeignState) -> dict[str, Any]:
+        (by_param, groups), saved = state, member.state_dict()
+        if len(groups) != len(saved["param_groups"]):
+            raise ValueError(f"the file's {type(member).__name__} has {len(groups)} groups")
+        for own, values in zip(saved["param_groups"], groups, strict=True):
+            own |= {k: tuple(v) if isinstance(own.get(k), tuple) else v for k, v in values.items()}
+        numbers = chain.from_iterable(group["params"] for group in saved["param_groups"])
+        pairs = zip(numbers, map(id, _parameters(member)), strict=True)
+        return saved | {"state": {n: by_param[key] for n, key in pairs if by_param.get(key)}}
 
     @override
     def _after_load(self) -> None:

@@ -1,0 +1,45 @@
+"""The state of a CombinedOptimizer's foreign members, as parts of their parameters in a file."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from twinstep.core.checkpoint.contents import FOREIGN
+from twinstep.core.checkpoint.tensor_file import Stored
+from twinstep.core.framework.base import Framework
+from twinstep.core.framework.tensors import Tensor
+
+_NUMBER = f"{FOREIGN}number."  # for a Python number, which is stored as a tensor without axes
+_TENSOR = f"{FOREIGN}tensor."
+
+
+def parts_of(
+    fw: Framework, member: object, state: Mapping[Any, Any]
+) -> Iterator[tuple[str, Tensor]]:
+    """`state` is one parameter's."""
+    for key, value in state.items():
+        is_tensor = fw.is_tensor(value) and fw.all_dense([value])
+        if (
+            not isinstance(key, str)
+            or "/" in key
+            or not (is_tensor or type(value) in (int, float, bool))
+        ):
+            raise TypeError(
+                f"a checkpoint file cannot hold {key!r} of {type(member).__name__}, which is a "
+                f"{type(value).__name__}; save the optimizer's state_dict()"
+            )
+        number = None if is_tensor else fw.from_numpy(np.array([value])).reshape([])
+        yield (_TENSOR + key, value) if number is None else (_NUMBER + key, number)
+
+
+def state_of(fw: Framework, parts: Mapping[str, Stored]) -> dict[str, Any]:
+    """The reverse of `parts_of`. The tensors are copies, since the optimizer may keep them."""
+    state: dict[str, Any] = {}
+    for part, (_, array) in parts.items():
+        if part.startswith(_NUMBER):
+            state[part.removeprefix(_NUMBER)] = array.item()
+        elif part.startswith(_TENSOR):
+            flat = fw.copy(fw.from_numpy(array.reshape(-1)))
+            state[part.removeprefix(_TENSOR)] = flat.reshape(array.shape)
+    return state
