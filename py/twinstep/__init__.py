@@ -6,6 +6,7 @@ The classes are in `twinstep.torch` and `twinstep.paddle`. This module imports n
 from twinstep._core import instruction_set, instruction_sets, set_instruction_set
 from twinstep.core.framework.threads import set_num_threads
 from twinstep.core.notices import TwinstepWarning
+from twinstep.core.swap import patch
 
 __version__ = "0.1.0"
 
@@ -13,6 +14,7 @@ __all__ = [
     "TwinstepWarning",
     "instruction_set",
     "instruction_sets",
+    "patch",
     "set_instruction_set",
     "set_num_threads",
 ]
