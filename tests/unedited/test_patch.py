@@ -176,7 +176,7 @@ def test_the_clip_function_is_replaced_where_it_was_imported_before(cpu, monkeyp
     monkeypatch.setitem(sys.modules, "library", library)
     with twinstep.patch() as patch:
         kept, params = library.clip, with_grads(cpu, [3e19, 4e19])  # Stock's norm overflows.
-        assert kept(params, max_norm=1.0).item() == np.float32(5e19)
+        assert kept(parameters=params, max_norm=1.0).item() == np.float32(5e19)
     np.testing.assert_allclose(cpu.numpy(params[0].grad), [0.6, 0.8], 1e-6)
     assert patch.report.startswith(f"replaced {cpu.name}.nn.utils.clip_grad_norm_")
     assert library.clip is stock and kept(with_grads(cpu, [3e19, 4e19]), 1.0).item() == np.inf
@@ -205,6 +205,12 @@ def test_an_iterator_is_clipped_only_where_stock_clips_it(cpu):
         found = clip()
     np.testing.assert_allclose(found, clip(), 1e-6)
     assert ("clips nothing" in patch.report) == (found[0] == 3)
+
+
+def test_a_clip_function_that_we_lack_is_reported(cpu):
+    with twinstep.patch() as patch:
+        cpu.lib.nn.utils.clip_grad_value_(params := with_grads(cpu, [3, 1]), 2.0)
+    assert cpu.numpy(params[0].grad).tolist() == [2, 1] and "value_ stock" in patch.report
 
 
 # Scalers.

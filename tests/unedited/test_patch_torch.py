@@ -156,3 +156,13 @@ def test_fabrics_wrapper_outlasts_a_hand_back(d):
         return program
 
     assert "went back" in beside_stock(run)[1]
+
+
+def test_get_total_norm_is_the_true_norm(d):
+    with twinstep.patch() as patch:
+        tensors = (torch.tensor([value]) for value in (3e19, 4e19))
+        assert torch.nn.utils.get_total_norm(tensors, foreach=None).item() == np.float32(5e19)
+        assert torch.nn.utils.get_total_norm([]).item() == 0
+        with pytest.raises(RuntimeError, match="non-finite"):
+            torch.nn.utils.get_total_norm(torch.tensor(np.inf), 2, True)
+    assert patch.report == "replaced torch.nn.utils.get_total_norm with twinstep's"

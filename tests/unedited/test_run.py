@@ -116,7 +116,7 @@ def test_under_torchrun(tmp_path):
     for rank in range(2):
         assert (tmp_path / f"rank{rank}").read_text() == "twinstep.torch.swap.optimizers False 40\n"
     assert result.stderr.count("twinstep: replaced torch.optim.AdamW") == 1
-    assert "clip_grad_norm_ stock: the norm of DTensors" in result.stderr
+    assert "clip_grad_norm_ stock: the tensors are spread" in result.stderr
 
 
 PADDLE_RANK = """

@@ -1,4 +1,4 @@
-"""Hooks into a framework's classes, and rebinds its clip function.
+"""Hooks into a framework's classes, and rebinds its clip functions.
 
 A stock class keeps its name and its identity. It builds and checks each object as ever, and a hook
 at the end of its constructor turns that object into ours. So it does not matter how, or how early,
@@ -17,20 +17,23 @@ from twinstep.core.swap import report
 
 Undo = Callable[[], None]
 
-CLIP_FUNCTION = "nn.utils.clip_grad_norm_"
+_LACKING = "twinstep has nothing to put in its place"
+_CLIP_FUNCTIONS = ("nn.utils.clip_grad_norm_", "nn.utils.clip_grad_value_")
 
 
 class Stock(NamedTuple):
-    """A framework's classes, by their paths in it."""
+    """A framework's classes and functions, by their paths in it."""
 
     replaced: tuple[str, ...]  # each has a stand-in, in `twinstep.<framework>.swap.STAND_INS`
     bases: tuple[str, ...]  # of those that we lack, which get a line in the report
+    functions: tuple[str, ...]  # of which `twinstep.<framework>.swap.FUNCTIONS` replaces some
 
 
 STOCK = {
     "torch": Stock(
         ("optim.Adam", "optim.AdamW", "optim.SGD", "amp.GradScaler", "cuda.amp.GradScaler"),
         ("optim.Optimizer",),
+        (*_CLIP_FUNCTIONS, "nn.utils.get_total_norm"),
     ),
     "paddle": Stock(
         (
@@ -38,6 +41,7 @@ STOCK = {
             *("amp.GradScaler", "nn.ClipGradByGlobalNorm"),
         ),
         ("optimizer.Optimizer", "amp.AmpScaler", "nn.clip.ClipGradBase"),
+        _CLIP_FUNCTIONS,
     ),
 }
 
@@ -53,12 +57,16 @@ def _assign(owner: type, name: str, value: Any) -> Undo:
     return undo
 
 
-def _rebind(old: object, new: object) -> None:
-    """In every module that has imported it."""
+def _rebind(pairs: list[tuple[Any, Any]]) -> None:
+    """Puts the second of each pair for the first, in every module that has imported it."""
+    new = {id(old): value for old, value in pairs}
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")  # which wakes no lazy module
-            names.update({name: new for name, value in list(names.items()) if value is old})
+            for name, value in list(names.items()):
+                # Stock's clip, when it has to take a call, needs its own `_get_total_norm`.
+                if id(value) in new and not (name == value.__name__ and name.startswith("_")):
+                    names[name] = new[id(value)]
 
 
 class Hooks:
@@ -75,9 +83,10 @@ class Hooks:
             for kind in (*self._paths, *bases)
         ]
         self._undos += [_assign(k, "__setstate__", self._on_unpickle(k)) for k in self._paths]
-        clip = attrgetter(CLIP_FUNCTION)(module)
-        _rebind(clip, stand_in := self._clip_function(clip))
-        self._undos.append(functools.partial(_rebind, stand_in, clip))
+        functions = {path: attrgetter(path)(module) for path in stock.functions}
+        pairs = [(function, self._function(path, function)) for path, function in functions.items()]
+        _rebind(pairs)
+        self._undos.append(functools.partial(_rebind, [(new, old) for old, new in pairs]))
 
     def remove(self) -> None:
         self.is_active = False
@@ -104,7 +113,7 @@ class Hooks:
             base = next((self._paths[k] for k in kind.__mro__ if k in self._paths), None)
             why = f"it is a subclass of {self.framework}.{base}, and may work in its own way"
             name = f"{kind.__module__}.{kind.__qualname__}"
-            report.left(name, why if base else "twinstep has nothing to put in its place")
+            report.left(name, why if base else _LACKING)
         elif kind is by and (ours := self._our_side(path := self._paths[kind])):
             ours.STAND_INS[path].take_over(made, f"{self.framework}.{path}")
 
@@ -128,16 +137,19 @@ class Hooks:
 
         return set_state
 
-    def _clip_function(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+    def _function(self, path: str, stock: Callable[..., Any]) -> Callable[..., Any]:
         torch = sys.modules["torch"] if self.framework == "torch" else None
 
         @functools.wraps(stock)
-        def clip(*arguments: Any, **keywords: Any) -> Any:
+        def function(*arguments: Any, **keywords: Any) -> Any:
             # A graph that is being compiled can hold stock's operations, and would end at ours.
             if (torch is not None and torch.compiler.is_compiling()) or not self.is_active:
                 return stock(*arguments, **keywords)
-            if (ours := self._our_side(CLIP_FUNCTION)) is None:
-                return stock(*arguments, **keywords)
-            return ours.clip_grad_norm_(stock, *arguments, **keywords)
+            name = f"{self.framework}.{path}"
+            if (ours := self._our_side(path)) is not None:
+                if path in ours.FUNCTIONS:
+                    return ours.FUNCTIONS[path](name, stock, *arguments, **keywords)
+                report.left(name, _LACKING)
+            return stock(*arguments, **keywords)
 
-        return clip
+        return function

@@ -222,31 +222,3 @@ def stands_in_for(stock: type, ours: type, keep: tuple[str, ...] = ()) -> Callab
         return kind
 
     return complete
-
-
-def clip_or_stock(
-    fw: Framework,
-    ours: Callable[..., Tensor],
-    stock: Callable[..., Tensor],
-    /,
-    parameters: Any,
-    *arguments: Any,
-    **keywords: Any,
-) -> Tensor:
-    """`clip_grad_norm_`. Each call is ours or stock's, since it keeps no state."""
-    name = f"{fw.name}.nn.utils.clip_grad_norm_"
-    params = [parameters] if fw.is_tensor(parameters) else list(parameters)
-    try:
-        refuse_repeats(params)
-        refuse_main_grads(params)
-        if fw.any_sharded(params):
-            raise TypeError("the norm of DTensors is a DTensor only with stock")
-        norm = ours(params, *arguments, **keywords)
-    except Exception as error:
-        if not is_refusal(error):
-            raise
-        report.left(name, report.cause(error))
-    else:
-        report.replaced(name, f"twinstep.{fw.name}.clip_grad_norm_")
-        return norm
-    return stock(params, *arguments, **keywords)

@@ -1,10 +1,10 @@
-"""What `patch()` puts in place of Paddle's classes."""
+"""What `patch()` puts in place of Paddle's classes and functions."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from twinstep.core.swap import report
-from twinstep.core.swap.stand_in import clip_or_stock
+from twinstep.core.swap.functions import ours_or_stock
 from twinstep.paddle import clip
 from twinstep.paddle.framework import FRAMEWORK
 from twinstep.paddle.swap.clips import ClipGradByGlobalNorm
@@ -23,9 +23,11 @@ STAND_INS = {
 
 
 @runs_eagerly
-def clip_grad_norm_(stock: Callable[..., Any], /, parameters: Any, *more: Any, **named: Any) -> Any:
-    if isinstance(parameters, Iterator):
-        why = "given an iterator, stock takes the norm and clips nothing; a list would be clipped"
-        report.left("paddle.nn.utils.clip_grad_norm_", why)
-        return stock(parameters, *more, **named)
-    return clip_or_stock(FRAMEWORK, clip.clip_grad_norm_, stock, parameters, *more, **named)
+def _clip_grad_norm(name: str, stock: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+    if isinstance(given[0] if given else named.get("parameters"), Iterator):
+        report.left(name, "given an iterator and not a list, it takes the norm and clips nothing")
+        return stock(*given, **named)
+    return ours_or_stock(FRAMEWORK, clip.clip_grad_norm_, name, stock, *given, **named)
+
+
+FUNCTIONS = {"nn.utils.clip_grad_norm_": _clip_grad_norm}
