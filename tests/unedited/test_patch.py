@@ -136,6 +136,22 @@ def test_a_run_goes_from_stock_to_ours_and_back_through_its_own_files(cpu, rule)
     assert second.is_fused and again.is_fused
 
 
+def test_a_load_in_place_into_the_state_dict_takes_the_step_count_too(cpu):
+    def tensors(state):
+        entries = state["state"].values() if cpu.name == "torch" else [state]
+        return [tensor for entry in entries for _, tensor in sorted(entry.items())]
+
+    def run():  # as distributed checkpoints are loaded
+        states = [Program(cpu).train("." * 9), program := Program(cpu).train("....")]
+        for source, target in zip(
+            *(tensors(p.optimizer.state_dict()) for p in states), strict=True
+        ):
+            cpu.fw.assign(target, source)
+        return program.train()
+
+    assert beside_stock(run)[0].is_fused
+
+
 @pytest.mark.parametrize("rule", RULES)
 def test_a_refusal_in_mid_run_hands_the_state_back_to_stock(cpu, rule):
     def run():
@@ -264,6 +280,15 @@ def test_a_scaler_goes_back_to_stock_in_the_middle_of_an_iteration(cpu, make_sca
     program, report = beside_stock(run, 1e-4)
     assert not is_ours(program.scaler) and "GradScaler: step() on a mix" in report
     assert progress(program.scaler) == progress(run().scaler)
+
+
+def test_a_main_grad_that_stock_ignores_is_not_unscaled_in_the_gradients_place(cpu, make_scaler):
+    def run():
+        program = scaled(cpu, make_scaler, "SGD").train()
+        program.params[0].main_grad = cpu.tensor(np.ones((4, 3), np.float32))
+        return program.train(".X.")
+
+    assert beside_stock(run)[1].count("went back") == 2
 
 
 def test_an_optimizer_that_goes_back_in_a_step_that_overflows_skips_it(cpu, make_scaler):

@@ -88,7 +88,7 @@ def test_closures_hooks_and_schedulers_run_once_in_the_step_that_goes_back(d, tr
         optimizer = program.optimizer
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
-        program.train()
+        state = program.train().optimizer.state
         extra = torch.ones(2, dtype=torch.cfloat if trouble == "complex" else None)
         optimizer.add_param_group({"params": iter([extra.requires_grad_()]), "initial_lr": 0.1})
         for _ in range(3):
@@ -97,6 +97,7 @@ def test_closures_hooks_and_schedulers_run_once_in_the_step_that_goes_back(d, tr
             assert optimizer.step(lambda: calls.append("closure") or 7) == 7
             schedule.step()
         calls.append(extra.tolist())
+        assert optimizer.state is state and extra in state
         return program
 
     assert not beside_stock(run)[0].is_fused

@@ -45,7 +45,10 @@ class _Installation:
     def _hook(self, name: str) -> None:
         """A script may have a module or a folder of its own by a framework's name."""
         if name not in self._hooks and hasattr(sys.modules.get(name), "Tensor"):
-            self._hooks[name] = Hooks(name)
+            try:
+                self._hooks[name] = Hooks(name)
+            except AttributeError as error:  # It is older than those that we know.
+                report.left(f"all of {name}", report.cause(error))
 
     def remove(self) -> None:
         atexit.unregister(_say_if_idle)

@@ -78,12 +78,12 @@ class Hooks:
         self._paths: dict[type, str] = {attrgetter(path)(module): path for path in stock.replaced}
         self._ours: Any = None  # our side, or else the error that importing it gave
         bases = [attrgetter(path)(module) for path in stock.bases]
+        functions = {path: attrgetter(path)(module) for path in stock.functions}
         self._undos = [
             _assign(kind, "__init__", self._followed(kind, kind.__init__))  # type: ignore[misc]
             for kind in (*self._paths, *bases)
         ]
         self._undos += [_assign(k, "__setstate__", self._on_unpickle(k)) for k in self._paths]
-        functions = {path: attrgetter(path)(module) for path in stock.functions}
         pairs = [(function, self._function(path, function)) for path, function in functions.items()]
         _rebind(pairs)
         self._undos.append(functools.partial(_rebind, [(new, old) for old, new in pairs]))
@@ -98,7 +98,7 @@ class Hooks:
         if self._ours is None:
             try:
                 self._ours = importlib.import_module(f"twinstep.{self.framework}.swap")
-            except (ImportError, OSError) as error:
+            except Exception as error:
                 self._ours = error
         if isinstance(self._ours, Exception):
             return report.left(f"{self.framework}.{path}", report.cause(self._ours))

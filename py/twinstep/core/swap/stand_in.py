@@ -20,6 +20,7 @@ from twinstep.core.swap import report
 
 _Kind = TypeVar("_Kind", bound=type["StandIn"])
 
+_REFUSALS = (TypeError, ValueError, NotImplementedError, Refused)
 # Besides a framework itself, these wrap its methods.
 _DECORATORS = (
     "twinstep",
@@ -37,12 +38,7 @@ def is_refusal(error: Exception) -> bool:
     module = frame.f_globals.get("__name__", "").split(".")
     if type(error) is RuntimeError:  # In a step it may come after a write.
         return module[0] == "twinstep" and "scaler" in module
-    return module[0] == "twinstep" and type(error) in (
-        TypeError,
-        ValueError,
-        NotImplementedError,
-        Refused,
-    )
+    return module[0] == "twinstep" and type(error) in _REFUSALS
 
 
 def refuse_repeats(params: list[Tensor]) -> None:
@@ -132,7 +128,7 @@ class StandIn:
             link.is_busy = False
         except BaseException as error:
             _become(made, cls._stock, stock)
-            if not (isinstance(error, Exception) and is_refusal(error)):
+            if not isinstance(error, Exception):
                 raise
             report.left(name, report.cause(error))
         else:

@@ -7,7 +7,7 @@ from typing_extensions import override
 
 from twinstep.core.optimizer import FusedOptimizer
 from twinstep.core.scaler.protocol import LossScaler, Optimizer, Visit
-from twinstep.core.swap.stand_in import StandIn
+from twinstep.core.swap.stand_in import StandIn, refuse_main_grads, refuse_repeats
 
 
 def _skip(*_: Any, **__: Any) -> None:
@@ -16,6 +16,11 @@ def _skip(*_: Any, **__: Any) -> None:
 
 class OptimizerStandIn(StandIn, FusedOptimizer):
     shards = None  # which Lightning's wrappers read, also after a hand-back
+
+    @override
+    def _shows_gradients(self) -> bool:
+        """Stock leaves them unscaled, and a program may read them after the step."""
+        return True
 
     @override
     def _in_stocks_place(self, name: str) -> Callable[..., Any]:
@@ -39,10 +44,17 @@ class ScalerStandIn(StandIn, LossScaler):
         return True
 
     @override
+    def _unscale_in_place(self, optimizer: Optimizer, visit: Visit) -> None:
+        if visit.fused is None or isinstance(visit.fused, StandIn):
+            refuse_repeats(params := self._parameters_of(optimizer))
+            refuse_main_grads(params)
+        super()._unscale_in_place(optimizer, visit)
+
+    @override
     def _step(self, optimizer: Optimizer, visit: Visit, step: Callable[[], Any]) -> Any:
         if not isinstance(optimizer, OptimizerStandIn):
             return super()._step(optimizer, visit, step)
-        if not visit.unscaled:  # as stock leaves them, for a program that reads them later
+        if not visit.unscaled:
             self._unscale_in_place(optimizer, visit)
         if not self._calls_a_skipped_step(optimizer):
             overflow = self._overflow(visit)

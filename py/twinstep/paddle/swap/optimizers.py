@@ -37,7 +37,13 @@ def _copy(tensor: paddle.Tensor) -> paddle.Tensor:
     return copy
 
 
+def _powers(state: Mapping[str, Any]) -> list[float]:
+    return [tensor.item() for key, tensor in state.items() if key.endswith("_pow_acc_0")]
+
+
 class _StandIn(OptimizerStandIn, PaddleOptimizer):
+    _lent: tuple[dict[str, Any], list[float]] | None  # the last state dict, and its beta powers
+
     @override
     @classmethod
     def _start_ours(cls, made: Any, stock: dict[str, Any]) -> None:
@@ -49,7 +55,7 @@ class _StandIn(OptimizerStandIn, PaddleOptimizer):
             raise ValueError("it is a copy, and has state under its original's names")
         params = parameters_of(made)
         cls._ours.__init__(made, parameters=params[:1], multi_precision=stock["_multi_precision"])
-        vars(made).update(stock)
+        vars(made).update(stock, _lent=None)
         for name in _NOT_KEPT:
             vars(made).pop(name, None)
 
@@ -75,6 +81,7 @@ class _StandIn(OptimizerStandIn, PaddleOptimizer):
 
     @override
     def _update(self, given: Pairs | None = None, by_fleet: bool = False) -> None:
+        self._take_back_powers()
         refuse_repeats(params := parameters_of(self))
         if given is None:
             refuse_main_grads(params)
@@ -84,12 +91,24 @@ class _StandIn(OptimizerStandIn, PaddleOptimizer):
     @override
     def state_dict(self) -> dict[str, Any]:
         """Tools that load in place need exactly stock's keys."""
-        return {k: v for k, v in super().state_dict().items() if not k.endswith("twinstep_0")}
+        self._take_back_powers()
+        state = {k: v for k, v in super().state_dict().items() if not k.endswith("twinstep_0")}
+        self._lent, self._engine.steady = (dict(state), _powers(state)), None
+        return state
+
+    def _take_back_powers(self) -> None:
+        """Stock's state dict holds the live powers, and tools load into it. Ours holds copies."""
+        if self._lent is not None:
+            (state, as_lent), self._lent = self._lent, None
+            if _powers(state) != as_lent:
+                now = super().state_dict()
+                self.set_state_dict(state | {"LR_Scheduler": now.get("LR_Scheduler")})
 
     @override
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._check_parameters()
         super().set_state_dict(state_dict)
+        self._lent = None
 
     load_state_dict = set_state_dict
 

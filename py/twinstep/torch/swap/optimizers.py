@@ -44,17 +44,19 @@ def _in_stock_layout(optimizer: Any, saved: dict[str, Any]) -> None:
             entry.pop("step", None)
             if not entry:
                 del saved["state"][key]
+    optimizer._lend_steps(saved)
 
 
 class _StandIn(OptimizerStandIn, TorchOptimizer):
     _takes_sparse_gradients = False  # Stock's SGD touches only their rows.
-    step = TorchOptimizer._fused_step
+    _lent_steps: list[tuple[torch.Tensor, torch.Tensor, float]]  # parameter, copy, its value
 
     @override
     @classmethod
     def _start_ours(cls, made: Any, stock: dict[str, Any]) -> None:
         cls._ours.__init__(made, [{"params": []}], master_weights=False)
         vars(made).update(stock)
+        made._lent_steps = []
         made._step_supports_amp_scaling = bool(made.defaults.get("fused"))
 
     @override
@@ -101,6 +103,7 @@ class _StandIn(OptimizerStandIn, TorchOptimizer):
             for group in saved.get("param_groups", ()):
                 self._checked_group(self.defaults | group)
         super()._load(saved)
+        self._lent_steps.clear()
         for live, group in zip(self.param_groups, saved["param_groups"], strict=True):
             _copy_keys(("grad_clip",), {} if "twinstep" in saved else group, live)
 
@@ -120,12 +123,44 @@ class _StandIn(OptimizerStandIn, TorchOptimizer):
         """Stock's, since a refusal could use up a generator. The next step checks the group."""
         stock.Optimizer.add_param_group(self, param_group)
 
+    # Stock's state dict holds the live step counts, and tools load into it. Ours holds copies.
+
+    def _lend_steps(self, saved: dict[str, Any]) -> None:
+        params = (param for group in self.param_groups for param in group["params"])
+        entries = ((param, saved["state"].get(number)) for number, param in enumerate(params))
+        self._lent_steps[:] = [
+            (param, entry["step"], float(entry["step"]))
+            for param, entry in entries
+            if is_record(self._update_rule, entry) and "step" in entry
+        ]
+
+    def _take_back_steps(self) -> None:
+        while self._lent_steps:
+            param, copy, as_lent = self._lent_steps.pop()
+            if float(copy) != as_lent and is_record(self._update_rule, self.state.get(param)):
+                self.state[param]["step"] = copy.clone()
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        self._take_back_steps()
+        return super().state_dict()
+
+    @override
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self._take_back_steps()
+        return TorchOptimizer._fused_step(self, closure)
+
     # Going back.
 
     @override
     def _hand_back(self, why: str) -> None:
         self._aliases._storages.clear()  # The engine goes, and need not learn that its aliases do.
+        held = {name: vars(self)[name] for name in ("state", "_optimizer_state_dict_post_hooks")}
         super()._hand_back(why)
+        for name, mapping in held.items():  # Wrappers and handles refer to these very objects.
+            mapping.clear()
+            mapping.update(vars(self)[name])
+        vars(self).update(held)
 
     @override
     @classmethod
@@ -182,7 +217,7 @@ def _with_closure_and_hooks(kind: _Kind) -> _Kind:
 
     hooked = wrappers.with_hooks(step)
     vars(hooked)["hooked"] = True  # which tells torch not to wrap it again
-    kind.step = hooked
+    kind.step = hooked  # type: ignore[method-assign]
     return kind
 
 
