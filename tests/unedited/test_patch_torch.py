@@ -167,3 +167,21 @@ def test_get_total_norm_is_the_true_norm(d):
         with pytest.raises(RuntimeError, match="non-finite"):
             torch.nn.utils.get_total_norm(torch.tensor(np.inf), 2, True)
     assert patch.report == "replaced torch.nn.utils.get_total_norm with twinstep's"
+
+
+@pytest.mark.parametrize("rule", ["AdamW", "SGD", "Momentum"])
+@pytest.mark.parametrize("flatten", [False, True])
+def test_a_distributed_checkpoint_has_stocks_keys_and_resumes(d, rule, flatten):
+    from torch.distributed.checkpoint import state_dict as dcp
+
+    options, keys = dcp.StateDictOptions(flatten_optimizer_state_dict=flatten), []
+
+    def run():
+        first, second = Program(d, rule).train(), Program(d, rule)
+        models = [torch.nn.ParameterList(program.params) for program in (first, second)]
+        saved = dcp.get_optimizer_state_dict(models[0], first.optimizer, options=options)
+        keys.append(set(saved) if flatten else {n: set(e) for n, e in saved["state"].items()})
+        dcp.set_optimizer_state_dict(models[1], second.optimizer, saved, options=options)
+        return second.train()
+
+    assert beside_stock(run)[0].is_fused and keys[0] == keys[1]

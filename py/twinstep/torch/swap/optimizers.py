@@ -47,6 +47,13 @@ def _in_stock_layout(optimizer: Any, saved: dict[str, Any]) -> None:
     optimizer._lend_steps(saved)
 
 
+def _without_empty_step(entry: Any) -> Any:
+    """A flattened checkpoint gives {} for a key that only the live state has, as SGD's step."""
+    if isinstance(entry, Mapping) and isinstance(entry.get("step"), dict):
+        return {key: value for key, value in entry.items() if key != "step"}
+    return entry
+
+
 class _StandIn(OptimizerStandIn, TorchOptimizer):
     _takes_sparse_gradients = False  # Stock's SGD touches only their rows.
     _lent_steps: list[tuple[torch.Tensor, torch.Tensor, float]]  # parameter, copy, its value
@@ -102,7 +109,8 @@ class _StandIn(OptimizerStandIn, TorchOptimizer):
         if "twinstep" not in saved:  # Ours keeps the live groups' settings; stock takes the file's.
             for group in saved.get("param_groups", ()):
                 self._checked_group(self.defaults | group)
-        super()._load(saved)
+        state = {key: _without_empty_step(entry) for key, entry in saved.get("state", {}).items()}
+        super()._load(saved | {"state": state} if state else saved)
         self._lent_steps.clear()
         for live, group in zip(self.param_groups, saved["param_groups"], strict=True):
             _copy_keys(("grad_clip",), {} if "twinstep" in saved else group, live)
