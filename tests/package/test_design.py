@@ -14,6 +14,7 @@ LAYERS = [
     "_core",
     *("core.checks", "core.atomic", "core.framework", "core.notices", "core.gradients"),
     *("core.step", "core.zero", "core.optimizer", "core.scaler", "core.checkpoint", "core.fp8"),
+    "core.swap",
     *("core.options", "core.scale_rule"),  # the names that old pickles use
     *("torch", "paddle", "trainers", "tools", "__main__"),
 ]

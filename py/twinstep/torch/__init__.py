@@ -1,6 +1,7 @@
 """twinstep for PyTorch."""
 
 from twinstep.torch import ops  # noqa: F401  # isort: skip  (first: it explains a missing framework)
+from twinstep.core.swap import patch
 from twinstep.core.zero.options import Sharding
 from twinstep.torch import fp8
 from twinstep.torch.checkpoint import load_checkpoint, save_checkpoint
@@ -23,5 +24,6 @@ __all__ = [
     "fp8",
     "grad_norm",
     "load_checkpoint",
+    "patch",
     "save_checkpoint",
 ]
