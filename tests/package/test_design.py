@@ -16,6 +16,7 @@ LAYERS = [
     *("core.memory", "core.spikes"),
     *("core.step", "core.zero", "core.optimizer", "core.combined"),
     *("core.scaler", "core.checkpoint", "core.fp8"),
+    "core.swap",
     *("core.options", "core.scale_rule"),  # the names that old pickles use
     *("torch", "paddle", "trainers", "tools", "__main__"),
 ]
