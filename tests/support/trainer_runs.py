@@ -3,18 +3,20 @@
 The gradient is the weight minus the batch, whatever the precision, so runs can be equal in bits.
 """
 
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import lightning
+import lightning_fabric
+import numpy as np
+import pytorch_lightning
 import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 
 import twinstep.torch as ts
-from helpers import get_driver
+from helpers import assert_same_bits, get_driver
 from twinstep.trainers import accelerate as for_accelerate
 from twinstep.trainers import fabric as for_fabric
 from twinstep.trainers import lightning as for_lightning
@@ -22,11 +24,11 @@ from twinstep.trainers import transformers as for_transformers
 
 STEPS, BAD_STEP, LIMIT = 8, 2, 4.0
 SCALING = {"init_scale": 1024.0, "growth_interval": 3}
-SCHEDULED = {"accelerate": True, "transformers": True, "lightning": False, "fabric": False}
+SCHEDULED = ("accelerate", "transformers")
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
-class Net(lightning.LightningModule):
+class Problem:
     def __init__(self, run=None):
         super().__init__()
         self.weight, self.bias = (torch.nn.Parameter(torch.zeros(n)) for n in (30, 10))
@@ -38,11 +40,27 @@ class Net(lightning.LightningModule):
     def training_step(self, batch):
         return self(self.run.batches()[self.global_step]["target"])["loss"]
 
+    def configure_model(self):
+        if self.run.shard:
+            self.run.shard(self, self.device_mesh)
+
     def configure_optimizers(self):
         return self.run.optimizer
 
     def on_train_batch_end(self, *arguments):
         self.run.log(self.optimizers().grad_norm)
+
+
+class Net(Problem, lightning.LightningModule):
+    pass
+
+
+class StandaloneNet(Problem, pytorch_lightning.LightningModule):
+    pass
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
 
 
 @dataclass
@@ -59,18 +77,22 @@ class Run:
     stop: int = STEPS
     resume: int = 0
     scaler: object = None
+    shard: object = None  # for Lightning and Fabric: a function of the module and the mesh
     norms: list = field(default_factory=list)
     left: list = field(default_factory=list)  # the norm of the gradients after each step
 
     def __post_init__(self):
         self.net = Net(self)
+        self.make_optimizer()
+        for state in (AcceleratorState, GradientState):  # each run is a new program to Accelerate
+            state._shared_state.clear()
+
+    def make_optimizer(self):
         clip = ts.ClipGradByGlobalNorm(LIMIT, eps=1e-6) if self.own_clip else None
         self.optimizer = get_driver("torch").optimizer(
             self.net.parameters(), lr=0.1, grad_clip=clip, **self.options
         )
         self.optimizer.register_step_post_hook(self._note_gradients)
-        for state in (AcceleratorState, GradientState):  # each run is a new program to Accelerate
-            state._shared_state.clear()
 
     def _note_gradients(self, *arguments):
         self.left.append(ts.grad_norm(self.net.parameters()).item())
@@ -95,8 +117,11 @@ class Run:
 
     def state(self):
         return [
-            {"weight": p.detach().numpy()} | {k: v.numpy() for k, v in state.items()}
-            for p, state in self.optimizer.state.items()
+            {
+                k: whole(v).numpy()
+                for k, v in sorted(({"weight": p} | self.optimizer.state[p]).items())
+            }
+            for p in self.net.parameters()
         ]
 
 
@@ -120,8 +145,8 @@ def _set_up_accelerator(run, accelerator, fuse):
     run.scaler = fuse(run.scaler) if run.fused else accelerator.scaler
 
 
-def with_accelerate(run):
-    accelerator = Accelerator(cpu=True, mixed_precision="fp16" if run.fp16 else "no")
+def with_accelerate(run, **settings):
+    accelerator = Accelerator(cpu=True, mixed_precision="fp16" if run.fp16 else "no", **settings)
     _set_up_accelerator(run, accelerator, lambda s: for_accelerate.fuse(accelerator, s))
     net, optimizer, schedule = accelerator.prepare(run.net, run.optimizer, run.schedule())
     if run.resume:
@@ -149,7 +174,6 @@ def with_transformers(run, **settings):
         max_grad_norm=run.limit,
         max_steps=run.stop,
         per_device_train_batch_size=1,
-        train_sampling_strategy="sequential",
         **settings,
     )
     copies = arguments.world_size  # every rank gets the same batch
@@ -157,8 +181,9 @@ def with_transformers(run, **settings):
         run.net,
         arguments,
         train_dataset=[batch for batch in run.batches() for _ in range(copies)],
-        optimizers=(run.optimizer, run.schedule()),
     )
+    trainer.optimizer, trainer.lr_scheduler = run.optimizer, run.schedule()
+    trainer._get_train_sampler = torch.utils.data.SequentialSampler
     _set_up_accelerator(run, trainer.accelerator, lambda s: for_transformers.fuse(trainer, s))
     trainer.train(resume_from_checkpoint=bool(run.resume))
     logged = [line["grad_norm"] for line in trainer.state.log_history if "grad_norm" in line]
@@ -166,11 +191,10 @@ def with_transformers(run, **settings):
     return run
 
 
-def with_lightning(run, **settings):
+def with_lightning(run, package=lightning.pytorch, **settings):
     if run.fp16:
-        plugin = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", run.stock_scaler())
-        settings["plugins"] = plugin
-    trainer = lightning.Trainer(
+        settings["plugins"] = package.plugins.MixedPrecision("16-mixed", "cpu", run.stock_scaler())
+    trainer = package.Trainer(
         accelerator="cpu",
         max_steps=run.stop,
         gradient_clip_val=run.limit,
@@ -185,12 +209,21 @@ def with_lightning(run, **settings):
     return run
 
 
-def with_fabric(run):
-    plugin = lightning.fabric.plugins.MixedPrecision("16-mixed", "cpu", run.stock_scaler())
-    fabric = lightning.Fabric(accelerator="cpu", plugins=plugin if run.fp16 else None)
+def with_pytorch_lightning(run, **settings):
+    run.net.__class__ = StandaloneNet
+    return with_lightning(run, pytorch_lightning, **settings)
+
+
+def with_fabric(run, package=lightning.fabric, **settings):
+    plugin = package.plugins.MixedPrecision("16-mixed", "cpu", run.stock_scaler())
+    fabric = package.Fabric(accelerator="cpu", plugins=plugin if run.fp16 else None, **settings)
     stock = plugin.scaler if run.fp16 else None
     run.scaler = for_fabric.fuse(fabric, run.scaler) if run.fused else stock
-    net, optimizer = fabric.setup(run.net, run.optimizer)
+    if run.shard:  # which makes new parameters, and then the optimizer
+        fabric.launch()
+        net, optimizer = fabric.setup(run.net), fabric.setup_optimizers(run.optimizer)
+    else:
+        net, optimizer = fabric.setup(run.net, run.optimizer)
     state = {"net": net, "optimizer": optimizer} | ({"scaler": run.scaler} if run.fp16 else {})
     if run.resume:
         fabric.load(run.folder / "last.ckpt", state)
@@ -205,15 +238,46 @@ def with_fabric(run):
     return run
 
 
-if __name__ == "__main__":  # one rank of two, which stops and resumes under each trainer
-    folder, results = Path(sys.argv[1]), []
-    for train, settings in (
-        (with_transformers, {"ddp_backend": "gloo", "ddp_timeout": 120}),
-        (with_lightning, {"strategy": "ddp", "devices": 2}),
-    ):
-        for part in ({"stop": 5}, {"resume": 5}):
-            done = train(Run(folder, **part), **settings)
-            torch.distributed.barrier()
-        results.append((done.state(), done.norms))
-    torch.save(results, folder / f"rank-{torch.distributed.get_rank()}.pt")
-    torch.distributed.destroy_process_group()
+def with_lightning_fabric(run):
+    return with_fabric(run, lightning_fabric)
+
+
+def assert_same_run(actual, expected):
+    assert_same_bits(actual.state(), expected.state())
+    assert_same_bits(actual.norms, expected.norms[actual.resume :])
+    if actual.fp16:
+        assert actual.scaler.state_dict() == expected.scaler.state_dict()
+
+
+def language_model():
+    """A small GPT-2 with tied weights, and its data."""
+    transformers.set_seed(0)
+    sizes = {"vocab_size": 33, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    sizes |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+    return model, [{"input_ids": row, "labels": row} for row in torch.randint(33, (256, 8))]
+
+
+def language_trainer(folder, given=(), kind=transformers.Trainer, **settings):
+    """`given` goes to the Trainer. No setting has its default, and every step is clipped."""
+    Run(None)
+    model, data = language_model()
+    own = {"learning_rate": 0.01, "weight_decay": 0.5, "adam_beta1": 0.7, "adam_epsilon": 1e-6}
+    own |= {"max_grad_norm": 0.1, "gradient_accumulation_steps": 2, "max_steps": 5}
+    arguments = training_arguments(folder, **own | settings)
+    return kind(model, arguments, train_dataset=data, **dict(given))
+
+
+def outcome(trainer):
+    """The logged losses and norms, and the weights."""
+    log = [(x["loss"], x["grad_norm"]) for x in trainer.state.log_history if "grad_norm" in x]
+    return np.array(log), np.concatenate(
+        [whole(p).float().ravel() for p in trainer.model.parameters()]
+    )
+
+
+def assert_close_to_stock(trainer, stock):
+    (log, weights), (stock_log, stock_weights) = outcome(trainer), outcome(stock)
+    assert len(log) == 5 and log[:, 1].min() > 0.1
+    np.testing.assert_allclose(log, stock_log, rtol=1e-4)
+    np.testing.assert_allclose(weights, stock_weights, atol=1e-5)

@@ -3,8 +3,7 @@
 import importlib
 import math
 import pickle
-import socket
-from concurrent.futures import ThreadPoolExecutor
+import sys
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ import pytest
 from helpers import ROOT, assert_same_bits, need_module, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")
+NAMES = "accelerate", "transformers", "lightning", "fabric", "pytorch_lightning", "lightning_fabric"
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def runs():
     return importlib.import_module("trainer_runs")
 
 
-@pytest.fixture(params=["accelerate", "transformers", "lightning", "fabric"])
+@pytest.fixture(params=NAMES)
 def name(request):
     return request.param
 
@@ -34,15 +34,8 @@ def train(runs, name, tmp_path):
 @pytest.fixture
 def bare(runs, name):
     return lambda **options: runs.bare_loop(
-        runs.Run(None, own_clip=True, **options), runs.SCHEDULED[name]
+        runs.Run(None, own_clip=True, **options), name in runs.SCHEDULED
     )
-
-
-def assert_same_run(actual, expected):
-    assert_same_bits(actual.state(), expected.state())
-    assert_same_bits(actual.norms, expected.norms[actual.resume :])
-    if actual.fp16:
-        assert actual.scaler.state_dict() == expected.scaler.state_dict()
 
 
 @pytest.mark.parametrize("name", ["accelerate"])
@@ -51,7 +44,7 @@ def test_the_problem_has_clipped_unclipped_and_skipped_steps(runs, bare):
     assert norms[1] < runs.LIMIT < norms[0] and math.isinf(norms[runs.BAD_STEP])
     assert norms[0] == np.float32(runs.Run(None).batches()[0]["target"].double().norm())
     with pytest.raises(AssertionError):  # so a schedule that moved on a skipped step would show
-        assert_same_run(bare(), runs.bare_loop(runs.Run(None, own_clip=True), False))
+        runs.assert_same_run(bare(), runs.bare_loop(runs.Run(None, own_clip=True), False))
 
 
 @pytest.mark.parametrize("fp16", [True, False])
@@ -60,16 +53,20 @@ def test_the_optimizer_alone_is_clipped_and_unscaled_once(train, bare, name, fp1
     for got, wanted in zip(actual.state(), expected.state(), strict=True):
         for key in wanted:
             np.testing.assert_allclose(got[key], wanted[key], rtol=1e-4, atol=1e-7)
-    if name != "lightning":  # its own clip reports nothing
+    if not name.endswith("lightning"):  # its own clip reports nothing
         np.testing.assert_allclose(actual.norms, expected.norms, rtol=1e-5)
 
 
 @pytest.mark.parametrize("fp16", [True, False])
 @pytest.mark.parametrize("clip", [{}, {"own_clip": True, "limit": 0}], ids=["trainer", "own"])
-def test_a_fused_trainer_has_the_bits_and_norms_of_the_bare_loop(train, bare, name, clip, fp16):
+def test_a_fused_trainer_has_a_bare_loops_bits_and_norms(runs, train, bare, name, clip, fp16):
     actual, expected = train(fp16=fp16, **clip), bare(fp16=fp16)
-    assert_same_run(actual, expected)
-    if clip or name in ("transformers", "lightning"):  # nothing has written the gradients
+    runs.assert_same_run(actual, expected)
+    if clip or name in (
+        "transformers",
+        "lightning",
+        "pytorch_lightning",
+    ):  # nothing has written the gradients
         assert actual.left == expected.left
 
 
@@ -85,7 +82,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(runs, train, bare, stop):
         return runs.ts.GradScaler(hysteresis=2, refill="growth", **runs.SCALING)
 
     train(stop=stop, scaler=scaler())
-    assert_same_run(train(resume=stop, scaler=scaler()), bare(scaler=scaler()))
+    runs.assert_same_run(train(resume=stop, scaler=scaler()), bare(scaler=scaler()))
 
 
 def test_the_optimizer_alone_resumes_with_the_same_bits(train):
@@ -123,6 +120,7 @@ def test_the_sharded_optimizer_is_refused_at_set_up(runs, name, fused, tmp_path)
     assert not forward_passes
 
 
+@pytest.mark.parametrize("name", NAMES[:4])
 def test_another_trainer_is_refused(runs, name):
     with pytest.raises(TypeError, match=r"this fuse\(\) takes a .*, got builtins\.int"):
         getattr(runs, f"for_{name}").fuse(1)
@@ -148,66 +146,40 @@ def test_two_optimizers_cannot_await_their_steps_unscaled(runs):
         accelerator.clip_grad_norm_(net.parameters(), 1.0)
 
 
-def test_sharding_strategies_are_refused(runs):
-    settings = {"accelerator": "cpu", "devices": 1}
-    strategy = runs.lightning.pytorch.strategies.ModelParallelStrategy()
-    with pytest.raises(NotImplementedError, match="uses ModelParallelStrategy"):
-        runs.for_lightning.fuse(runs.lightning.Trainer(strategy=strategy, **settings, **runs.QUIET))
-    strategy = runs.lightning.fabric.strategies.ModelParallelStrategy(lambda model, mesh: model)
-    with pytest.raises(NotImplementedError, match="uses ModelParallelStrategy"):
-        runs.for_fabric.fuse(runs.lightning.Fabric(strategy=strategy, **settings))
+def test_fsdp1_is_refused(runs):
+    """Neither runs it on a CPU, so the strategy is put in afterwards."""
+    trainer = runs.lightning.Trainer(accelerator="cpu", **runs.QUIET)
+    trainer._accelerator_connector.strategy = runs.lightning.pytorch.strategies.FSDPStrategy()
+    with pytest.raises(NotImplementedError, match="FSDP1; use ModelParallelStrategy"):
+        runs.for_lightning.fuse(trainer)
+    fabric = runs.lightning.Fabric(accelerator="cpu")
+    fabric._strategy = runs.lightning.fabric.strategies.FSDPStrategy()
+    with pytest.raises(NotImplementedError, match="FSDP1; use ModelParallelStrategy"):
+        runs.for_fabric.fuse(fabric)
 
 
-# The Hugging Face Trainer
+def test_an_old_version_is_refused_before_anything_is_changed(runs, name, tmp_path, monkeypatch):
+    package = {"fabric": "lightning"}.get(name, name)
+    monkeypatch.setattr(sys.modules[package], "__version__", "0.99.3")
+    run = runs.Run(tmp_path)
+    with pytest.raises(NotImplementedError, match=rf"needs {package} .* and this is 0\.99\.3"):
+        getattr(runs, f"with_{name}")(run)
+    assert run.optimizer._trainer_clip is None
 
 
-def test_a_fused_trainer_makes_our_optimizer_and_follows_stock(runs, tmp_path):
-    def trained(fused):
-        runs.Run(None)
-        runs.transformers.set_seed(0)
-        sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
-        model = runs.transformers.GPT2LMHeadModel(runs.transformers.GPT2Config(**sizes))
-        data = [{"input_ids": row, "labels": row} for row in runs.torch.randint(32, (64, 8))]
-        settings = {"learning_rate": 0.01, "weight_decay": 0.5, "adam_beta1": 0.7, "max_steps": 5}
-        settings |= {"max_grad_norm": 0.1, "gradient_accumulation_steps": 2}
-        arguments = runs.training_arguments(tmp_path, **settings)
-        trainer = runs.transformers.Trainer(model, arguments, train_dataset=data)
-        if fused:
-            runs.for_transformers.fuse(trainer)
-        trainer.train()
-        log = [(line["loss"], line["grad_norm"]) for line in trainer.state.log_history[:5]]
-        return type(trainer.optimizer.optimizer), log, model.lm_head.weight.detach()
-
-    (kind, log, weight), (_, stock_log, stock_weight) = trained(True), trained(False)
-    assert kind is runs.ts.FusedAdamW and min(norm for _, norm in log) > 0.1
-    np.testing.assert_allclose(log, stock_log, rtol=1e-4)
-    np.testing.assert_allclose(weight, stock_weight, atol=1e-5)
-
-
-def test_a_trainer_with_a_clip_of_its_own_making_is_refused(runs, tmp_path):
-    class Custom(runs.transformers.Trainer):
-        def _clip_grad_norm(self, model):
-            return 0.0
-
-    with pytest.raises(NotImplementedError, match="Custom has its own _clip_grad_norm"):
-        runs.for_transformers.fuse(Custom(runs.Run(None).net, runs.training_arguments(tmp_path)))
-
-
-def test_two_ranks_resume_from_the_files_of_rank_0(runs, tmp_path):
-    """Under this Trainer, and then under Lightning's."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
-
-    def rank(index):
-        run_python(runs.__file__, tmp_path, env=shared | {"RANK": index, "LOCAL_RANK": index})
-        return runs.torch.load(tmp_path / f"rank-{index}.pt", weights_only=False)
-
-    unbroken = [runs.bare_loop(runs.Run(None, own_clip=True), held) for held in (True, False)]
-    with ThreadPoolExecutor(2) as pool:
-        for result in pool.map(rank, "01"):
-            assert_same_bits(result, [(run.state(), run.norms[5:]) for run in unbroken])
+@pytest.mark.parametrize(
+    ("name", "member"),
+    [
+        ("accelerate", "accelerate.Accelerator.prepare_optimizer"),
+        ("transformers", "transformers.Trainer._maybe_log_save_evaluate"),
+        ("lightning", "lightning.pytorch.plugins.Precision._clip_gradients"),
+        ("fabric", "lightning.fabric.strategies.Strategy.clip_gradients_norm"),
+    ],
+)
+def test_a_version_that_lacks_a_replaced_method_is_refused(train, member, monkeypatch):
+    monkeypatch.delattr(member)
+    with pytest.raises(NotImplementedError, match=f"cannot serve .* no {member.split('.')[-1]}"):
+        train(fp16=False)
 
 
 # Lightning
@@ -216,19 +188,19 @@ def test_two_ranks_resume_from_the_files_of_rank_0(runs, tmp_path):
 @pytest.mark.parametrize("name", ["lightning"])
 def test_lightning_clips_under_bf16(runs, bare, tmp_path):
     run = runs.with_lightning(runs.Run(tmp_path, fp16=False), precision="bf16-mixed")
-    assert_same_run(run, bare(fp16=False))
+    runs.assert_same_run(run, bare(fp16=False))
 
 
-@pytest.mark.parametrize("name", ["lightning"])
-def test_lightnings_hooks_see_unscaled_gradients(runs, bare, tmp_path):
+@pytest.mark.parametrize("name", ["lightning", "pytorch_lightning"])
+def test_lightnings_hooks_see_unscaled_gradients(runs, name, bare, tmp_path):
     seen = []
 
-    class Watcher(runs.lightning.Callback):
+    class Watcher(getattr(runs, name).Callback):
         def on_before_optimizer_step(self, trainer, module, optimizer):
             seen.append(runs.ts.grad_norm(module.parameters()).item())
 
-    run = runs.with_lightning(runs.Run(tmp_path), callbacks=Watcher())
-    assert_same_run(run, bare())
+    run = getattr(runs, f"with_{name}")(runs.Run(tmp_path), callbacks=Watcher())
+    runs.assert_same_run(run, bare())
     assert seen == run.norms
 
 

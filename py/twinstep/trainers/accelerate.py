@@ -9,7 +9,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 
 from twinstep.core.optimizer import FusedOptimizer
 from twinstep.torch import GradScaler, clip_grad_norm_
-from twinstep.trainers import checks, torch_step
+from twinstep.trainers import checks, torch_step, versions
 
 
 class _PreparedOptimizer(AcceleratedOptimizer):
@@ -54,12 +54,22 @@ def _clip_grad_norm(
     return clip_grad_norm_(parameters, max_norm, norm_type)
 
 
+def _check_parallelism(accelerator: Accelerator) -> None:
+    """The other kinds can split a weight into plain tensors, whose norm would be one rank's."""
+    kind = accelerator.distributed_type.value
+    is_served = kind in ("NO", "MULTI_CPU", "MULTI_GPU") or accelerator.is_fsdp2
+    checks.parallelism(is_served, "FSDP1; set fsdp_version=2" if kind == "FSDP" else kind)
+    if (config := accelerator.parallelism_config) is not None:
+        splits_data_only = config.total_size == config.dp_replicate_size * config.dp_shard_size
+        checks.parallelism(splits_data_only, "tensor, context or sequence parallelism")
+
+
 def fuse(accelerator: Accelerator, scaler: GradScaler | None = None) -> GradScaler | None:
     """Call it before `accelerator.prepare`. Returns the scaler that is now in use, if any."""
     checks.instance(accelerator, Accelerator)
-    kind = accelerator.distributed_type.value
-    checks.replicated(kind in ("NO", "MULTI_CPU", "MULTI_GPU"), kind)
-    checks.replicated(accelerator.parallelism_config is None, "a parallelism_config")
+    needed = "_optimizers", "prepare_optimizer", "parallelism_config", "is_fsdp2", "native_amp"
+    versions.require("accelerate", "1.10", (accelerator, needed))
+    _check_parallelism(accelerator)
     if accelerator._optimizers:
         raise RuntimeError("call fuse() before an optimizer is prepared, and before training")
     in_fp16 = accelerator.mixed_precision == "fp16"

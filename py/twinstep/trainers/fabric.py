@@ -1,13 +1,12 @@
-"""Lightning Fabric."""
+"""Lightning Fabric, from the package `lightning` or `lightning_fabric`."""
 
 from functools import partial
 from typing import Any
 
 import torch
-from lightning.fabric import Fabric, strategies
 
 from twinstep.torch import GradScaler, clip_grad_norm_
-from twinstep.trainers import checks, torch_step
+from twinstep.trainers import checks, torch_step, versions
 
 
 def _setup_optimizer(strategy: Any, optimizer: Any) -> Any:
@@ -30,13 +29,14 @@ def _clip_gradients_norm(
     return clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
 
 
-def fuse(fabric: Fabric, scaler: GradScaler | None = None) -> GradScaler | None:
+def fuse(fabric: Any, scaler: GradScaler | None = None) -> GradScaler | None:
     """Call it before `fabric.setup`. Returns the scaler that is now in use, if any."""
-    checks.instance(fabric, Fabric)
+    package = checks.package_of(fabric, "Fabric", "lightning.fabric", "lightning_fabric")
     strategy = fabric.strategy
-    replicas = isinstance(strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy)
-    sharded = isinstance(strategy, strategies.DeepSpeedStrategy)  # a DDPStrategy too
-    checks.replicated(replicas and not sharded, type(strategy).__name__)
+    replaced = strategy, ["setup_optimizer", "clip_gradients_norm"]
+    root = package.__name__.partition(".")[0]
+    versions.require(root, torch_step.OLDEST_LIGHTNING, replaced, (fabric, ["_models_setup"]))
+    torch_step.check_strategy(strategy, package.strategies)
     if fabric._models_setup:
         raise RuntimeError("call fuse() before fabric.setup()")
     stock = getattr(strategy.precision, "scaler", None)

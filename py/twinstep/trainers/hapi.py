@@ -1,7 +1,5 @@
 """`paddle.Model`, Paddle's high-level API."""
 
-import dataclasses
-
 import paddle
 
 from twinstep.paddle import GradScaler
@@ -23,6 +21,5 @@ def fuse(model: paddle.Model, scaler: GradScaler | None = None) -> GradScaler | 
         if model._scaler is not None and model._scaler.is_enable():  # it has trained already
             scaler.load_state_dict(model._scaler.state_dict())
     model._scaler = scaler
-    if (options := model._optimizer._options).skip_nonfinite is None:
-        model._optimizer._options = dataclasses.replace(options, skip_nonfinite=True)
+    checks.always_measure(model._optimizer)
     return scaler

@@ -1,18 +1,24 @@
-"""Lightning's Trainer."""
+"""Lightning's Trainer, from the package `lightning` or `pytorch_lightning`."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Trainer, plugins, strategies
-from lightning.pytorch.core.optimizer import LightningOptimizer
-from lightning.pytorch.utilities.model_helpers import is_overridden
-
 from twinstep.torch import GradScaler, clip_grad_norm_
-from twinstep.trainers import checks, torch_step
+from twinstep.trainers import checks, torch_step, versions
 
 # Any other plugin may step or clip in a way of its own.
-_PLUGINS = plugins.Precision, plugins.MixedPrecision, plugins.HalfPrecision, plugins.DoublePrecision
+_PLUGINS = "Precision", "MixedPrecision", "HalfPrecision", "DoublePrecision"
+_USED = "connect", "_clip_gradients", "clip_gradients", "optimizer_step", "_after_closure"
+
+
+def _package(trainer: Any) -> Any:
+    return checks.package_of(trainer, "Trainer", "lightning.pytorch", "pytorch_lightning")
+
+
+def _defines(model: Any, hook: str, owners: list[Any]) -> bool:
+    is_overridden = _package(model.trainer).utilities.model_helpers.is_overridden
+    return any(is_overridden(hook, owner) for owner in owners)
 
 
 def _connect(plugin: Any, model: Any, optimizers: list[Any], schedulers: list[Any]) -> Any:
@@ -25,7 +31,9 @@ def _trainers_clip(
     plugin: Any, model: Any, optimizer: Any, clip_val: float | None, gradient_clip_algorithm: Any
 ) -> None:
     """It can wait for the step if none of the module's code runs in between."""
-    own = any(is_overridden(n, model) for n in ("configure_gradient_clipping", "clip_gradients"))
+    own = any(
+        _defines(model, n, [model]) for n in ("configure_gradient_clipping", "clip_gradients")
+    )
     if own or not model.automatic_optimization or gradient_clip_algorithm == "value":
         type(plugin)._clip_gradients(plugin, model, optimizer, clip_val, gradient_clip_algorithm)
     elif clip_val is not None and clip_val > 0:
@@ -37,8 +45,7 @@ def _clip_gradients(
 ) -> None:
     if clip_val <= 0:
         return
-    if isinstance(optimizer, LightningOptimizer):
-        optimizer = optimizer.optimizer
+    optimizer = vars(optimizer).get("_optimizer", optimizer)  # from a LightningOptimizer
     if gradient_clip_algorithm == "norm":
         torch_step.refuse_second_clip(optimizer, "clip_gradients()")
     torch_step.unscale_once(getattr(plugin, "scaler", None), optimizer)
@@ -50,9 +57,8 @@ def _clip_gradients(
 
 def _hooks_see_gradients(model: Any) -> bool:
     """Lightning promises these hooks unscaled gradients."""
-    return is_overridden("configure_gradient_clipping", model) or any(
-        is_overridden("on_before_optimizer_step", owner)
-        for owner in (model, *model.trainer.callbacks)
+    return _defines(model, "configure_gradient_clipping", [model]) or _defines(
+        model, "on_before_optimizer_step", [model, *model.trainer.callbacks]
     )
 
 
@@ -73,13 +79,14 @@ def _optimizer_step(
     return result
 
 
-def fuse(trainer: Trainer, scaler: GradScaler | None = None) -> GradScaler | None:
+def fuse(trainer: Any, scaler: GradScaler | None = None) -> GradScaler | None:
     """Call it before `trainer.fit`. Returns the scaler that is now in use, if any."""
-    checks.instance(trainer, Trainer)
-    strategy, plugin = trainer.strategy, trainer.precision_plugin
-    replicas = strategies.SingleDeviceStrategy, strategies.DDPStrategy
-    checks.replicated(isinstance(strategy, replicas), type(strategy).__name__)
-    checks.replicated(type(plugin) in _PLUGINS, type(plugin).__name__)
+    package, plugin = _package(trainer), trainer.precision_plugin
+    root = package.__name__.partition(".")[0]
+    versions.require(root, torch_step.OLDEST_LIGHTNING, (type(plugin), _USED))
+    torch_step.check_strategy(trainer.strategy, package.strategies)
+    is_plain = any(type(plugin) is getattr(package.plugins, name) for name in _PLUGINS)
+    checks.parallelism(is_plain, type(plugin).__name__)
     stock = getattr(plugin, "scaler", None)
     scaler = torch_step.our_scaler(scaler, stock, stock is not None, 'precision="16-mixed"')
     if scaler is not None:

@@ -1,6 +1,7 @@
 """Moves a PyTorch trainer's clip and scaler into the fused step."""
 
 import math
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,9 +11,21 @@ from twinstep.core.gradients.clip import CLIP_GRAD_NORM_EPS
 from twinstep.torch import ClipGradByGlobalNorm, GradScaler
 from twinstep.trainers import checks
 
+OLDEST_LIGHTNING = "2.4"
+
 
 class _TrainerClip(ClipGradByGlobalNorm):
     """The type tells it from a clip that the user gave to the optimizer."""
+
+
+def check_strategy(strategy: Any, known: ModuleType) -> None:
+    """For Lightning's Trainer and for Fabric, each of which has its own module of strategies."""
+    served = known.SingleDeviceStrategy, known.DDPStrategy, known.ModelParallelStrategy
+    found = type(strategy).__name__
+    if isinstance(strategy, known.FSDPStrategy):
+        found += ", which is FSDP1; use ModelParallelStrategy with fully_shard"
+    is_deepspeed = isinstance(strategy, known.DeepSpeedStrategy)  # which is a DDPStrategy too
+    checks.parallelism(isinstance(strategy, served) and not is_deepspeed, found)
 
 
 def _has_own_clip(optimizer: Any) -> bool:
