@@ -285,8 +285,11 @@ def test_a_state_dict_rebuilt_from_its_tensors_names_resumes_exactly(paddle_cpu)
     assert_continue_alike(first, take_the_rest_from(first, second))
 
 
+@pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("structured", [False, True])
-def test_paddles_distributed_checkpoint_resumes_exactly(paddle_cpu, paddle, tmp_path, structured):
+def test_paddles_distributed_checkpoint_resumes_exactly(
+    paddle_cpu, paddle, tmp_path, structured, in_place
+):
     def state_of(run):
         if structured:
             return run.optimizer.sharded_state_dict(run.model.sharded_state_dict())
@@ -304,7 +307,8 @@ def test_paddles_distributed_checkpoint_resumes_exactly(paddle_cpu, paddle, tmp_
     paddle.distributed.load_state_dict(template := state_of(second), str(tmp_path))
     if structured:  # as trainers do, from the structured names back to the tensors' own
         template = {entry.local_tensor.name: entry.local_tensor for entry in template.values()}
-    second.optimizer.set_state_dict(template)
+    if not in_place:  # PaddleFormers leaves this out, as it can with stock
+        second.optimizer.set_state_dict(template)
     assert_continue_alike(first, take_the_rest_from(first, second))
 
 

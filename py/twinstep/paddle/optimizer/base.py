@@ -167,6 +167,7 @@ class PaddleOptimizer(SavesLikeStock):
     def _request(self) -> Request:
         """Splits Paddle's groups further, by the settings that single parameters can have."""
         self._adopt_loaded_seed()
+        self._adopt_loaded_counts()
         groups, params = groups_of(self), parameters_of(self)
         kinds, kind_of = kinds_of(groups, params, self._lr_ratio, self._apply_decay_param_fun)
         lr, clips = float(self.get_lr()), self._clips(groups)
@@ -237,7 +238,7 @@ class PaddleOptimizer(SavesLikeStock):
             if FRAMEWORK.has_ranks():
                 self._follow_names(params)
             self._adopt_edited_state(request)
-            self._shown.is_current = False
+            self._shown.is_current, self._lent_counts = False, ()
             if self._shards is not None:
                 sharded.refuse_given(given)
                 return self._shards.step(request, found_inf is not None)
@@ -401,7 +402,9 @@ class PaddleOptimizer(SavesLikeStock):
 
     def __getstate__(self) -> dict[str, Any]:
         return self._without_engine(
-            vars(self) | dict.fromkeys(("_shown", "_limit_clips", "_kinds", "_last_names"))
+            vars(self)
+            | dict.fromkeys(("_shown", "_limit_clips", "_kinds", "_last_names"))
+            | {"_lent_counts": ()}
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:

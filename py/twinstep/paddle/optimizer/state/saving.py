@@ -19,6 +19,7 @@ from twinstep.paddle.framework import FRAMEWORK
 from twinstep.paddle.optimizer.state import shard_dicts
 from twinstep.paddle.optimizer.state import state_dict as stock_format
 from twinstep.paddle.optimizer.state.accumulators import Accumulators
+from twinstep.paddle.optimizer.state.lent import LentCounts
 from twinstep.paddle.optimizer.state.names import StockNames
 
 
@@ -27,6 +28,7 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
 
     _stock_names: ClassVar[StockNames]
     _shown: Accumulators
+    _lent_counts: tuple[LentCounts, ...] = ()  # of the state dicts since the last step or load
     _lent_seed: np.ndarray | None = None  # what `sharded_state_dict` shows, and what we put there
 
     def _names(self) -> StockNames:
@@ -103,7 +105,10 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
         With sharding it holds this rank's shard, or on rank 0 after `consolidate_state_dict` all.
         """
         records = self._saved_records()
-        state = stock_format.write(self._request(), records, self._extras(), self._names())
+        state, counts = stock_format.write(self._request(), records, self._extras(), self._names())
+        if self._shards is None:
+            self._lent_counts += (LentCounts(counts),)
+            self._engine.steady = None  # so that the next step looks at them
         if isinstance(self._learning_rate, LRScheduler):
             state["LR_Scheduler"] = self._learning_rate.state_dict()
         return state if self._shards is None else shard_dicts.with_rank(state, self._shards.rank)
@@ -123,6 +128,7 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
             request, load_schedule = self._request(), self._prepare_schedule(state_dict)
             records, extras = stock_format.read(request, state_dict, self._names())
             commit(load_schedule, self._prepare_load(request, records, extras))
+            self._lent_counts = ()
 
     load_state_dict = set_state_dict
 
@@ -166,6 +172,24 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
             state |= shard_dicts.of_parameter(*named[id(param)], record, span, names)
         shards.state.consolidated = None
         return state
+
+    def _adopt_loaded_counts(self) -> None:
+        """A load in place into a state dict has written the moments, and these belong to them."""
+        lent, self._lent_counts = self._lent_counts, ()
+        try:
+            for counts in filter(LentCounts.was_written, lent):
+                self._load_counts(*counts.read(self._request(), self._names()))
+                lent = tuple(other for other in lent if other is not counts)
+        finally:
+            self._lent_counts = lent
+
+    def _load_counts(self, steps: Mapping[int, Any], extras: Mapping[str, Any] | None) -> None:
+        """Sets step counts, by position, and the extras. All other state stays as it is."""
+        records = {
+            position: {**record, "step": steps.get(position, record["step"])}
+            for position, record in self._records().items()
+        }
+        commit(self._prepare_load(self._request(), records, extras or self._extras()))
 
     def _adopt_loaded_seed(self) -> None:
         """A load in place into `sharded_state_dict` may have changed it."""

@@ -91,7 +91,9 @@ def _checksum(stock: Mapping[str, Any], names: StockNames) -> int:
 
 def write(
     request: Request, records: Mapping[int, Record], extras: Mapping[str, Any], names: StockNames
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], dict[int, Any]]:
+    """Also returns each parameter's tag and powers, by its id. They share the entries' memory."""
+    counts = {}
     entries, masters, taken = dict[str, Tensor](), {}, set()
     tag = Tag.of(extras, [name_of(param) for param in request.params])
     for position, record in records.items():
@@ -106,11 +108,12 @@ def write(
         step, powers = int(record["step"].item()), _checksum(stock, names)
         own = tag._replace(position=position, step=step, powers=powers)
         # With or without a master, since tools find the name of a key's parameter before that.
-        entries[f"{master_name(name)}_{_TAG}_0"] = own.tensor()
+        entries[f"{master_name(name)}_{_TAG}_0"] = tensor = own.tensor()
+        counts[id(request.params[position])] = tensor, {k: stock[k] for k in names.powers}
     if not records and (tag.skipped_steps or tag.seed or tag.shard):
         entries[_LONE_TAG] = tag.tensor()
     state: dict[str, Any] = {key: standalone(tensor, key) for key, tensor in entries.items()}
-    return state | {"master_weights": masters} if masters else state
+    return state | {"master_weights": masters} if masters else state, counts
 
 
 def _by_parameter(state: Mapping[str, Any], names: StockNames, request: Request) -> Saved:
@@ -175,12 +178,19 @@ def read(
     position_of = _match(request, saved)
     records: dict[int, Record] = {}
     for name, stock in saved.items():
-        position, tag = position_of[name], stock.get(_TAG)
-        # Powers that differ from the tag's were laid over it, from a stock state dict.
-        is_ours = tag is not None and tag.powers == _checksum(stock, names)
-        step = tag.step if tag and is_ours else recover_step(request, position, stock, names)
+        position = position_of[name]
+        step = step_of(request, position, stock.get(_TAG), stock, names)
         records[position] = record_of(stock, masters.get(name), names) | {"step": step}
     return records, extras
+
+
+def step_of(
+    request: Request, position: int, tag: Tag | None, stock: Mapping[str, Any], names: StockNames
+) -> int | None:
+    """Powers that differ from the tag's were laid over it, from a stock state dict."""
+    if tag is not None and tag.powers == _checksum(stock, names):
+        return tag.step
+    return recover_step(request, position, stock, names)
 
 
 def _match(request: Request, saved: Saved) -> dict[str, int]:
