@@ -69,6 +69,9 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
         self._adopt_edited_state(request := self._request())
         position_of = first_positions(map(id, request.params))
         params = parameters["params"] if isinstance(parameters, dict) else parameters
+        # Under fleet's split_param they pass new slices, which have the names of ours.
+        named = {stock_format.name_of(param): param for param in request.params}
+        params = [p if id(p) in position_of else named.get(p.name, p) for p in params]
         if strangers := [param for param in params if id(param) not in position_of]:
             raise ValueError(f"{strangers[0].name} is not one of this optimizer's parameters")
         self._shown.is_current = False
