@@ -90,7 +90,8 @@ def assert_serves(function, released):
         assert name in new, f"{name} is gone"
         assert argument.default in (argument.empty, new[name].default), f"{name} has a new default"
     for name in new.keys() - old.keys():
-        assert new[name].default is not new[name].empty, f"{name} is new and required"
+        optional = new[name].default is not new[name].empty
+        assert optional or new[name].kind is new[name].VAR_KEYWORD, f"{name} is new and required"
 
 
 @pytest.mark.parametrize("line", sorted({*(SAMPLES / "names-0.1.0.txt").read_text().splitlines()}))
