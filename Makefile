@@ -4,7 +4,7 @@ BIN := .venv/bin
 CORE_SOURCES := setup.py $(shell find common_csrc -type f)
 CPP_SOURCES := $(shell find common_csrc paddle_ops torch_ops tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test compat demo bench lint format gpu-test paddle-gpu-test clean
+.PHONY: build test compat demo bench lint format trainers-test gpu-test paddle-gpu-test clean
 
 build: .venv/.built
 
@@ -20,6 +20,10 @@ build: .venv/.built
 
 test: build
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+# The trainers that cannot share .venv: PaddleFormers, torchtitan and transformers 4.
+trainers-test: build
+	bash tests/overlays/run.sh $(ARGS)
 
 # Other framework versions and ways to install. It downloads several GB into .venv-compat.
 compat: build
