@@ -153,7 +153,11 @@ class GradScaler(LossScaler, stock.GradScaler):
             )
         # Under fleet sharding the groups hold one rank's share, but all gradients are reduced.
         listed = [p for p in optimizer._parameter_list if not isinstance(p, dict)]
-        params = {id(param): param for param in (*parameters_of(optimizer), *listed)}
+        # With split_param that share is slices, which have the names of the listed ones.
+        whole = {param.name for param in listed}
+        ids = set(map(id, listed))
+        share = [p for p in parameters_of(optimizer) if id(p) in ids or p.name not in whole]
+        params = {id(param): param for param in (*share, *listed)}
         return [param for param in params.values() if not param.stop_gradient]
 
     def _times(self, output: paddle.Tensor, scale: paddle.Tensor) -> paddle.Tensor:
