@@ -60,7 +60,9 @@ class Run:
         return self
 
     def weights(self):
-        return np.concatenate([p.full_tensor().detach().float().ravel() for p in self.model.parameters()])
+        return np.concatenate(
+            [p.full_tensor().detach().float().ravel() for p in self.model.parameters()]
+        )
 
     def state(self):
         local, numpy = self.w.d.fw.local, self.w.d.numpy

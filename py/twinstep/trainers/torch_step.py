@@ -11,7 +11,7 @@ from twinstep.core.gradients.clip import CLIP_GRAD_NORM_EPS
 from twinstep.torch import ClipGradByGlobalNorm, GradScaler
 from twinstep.trainers import checks
 
-OLDEST_LIGHTNING = "2.4"
+OLDEST_LIGHTNING = "2.2"
 
 
 class _TrainerClip(ClipGradByGlobalNorm):
@@ -20,7 +20,8 @@ class _TrainerClip(ClipGradByGlobalNorm):
 
 def check_strategy(strategy: Any, known: ModuleType) -> None:
     """For Lightning's Trainer and for Fabric, each of which has its own module of strategies."""
-    served = known.SingleDeviceStrategy, known.DDPStrategy, known.ModelParallelStrategy
+    fsdp2 = getattr(known, "ModelParallelStrategy", ())  # since 2.3
+    served = known.SingleDeviceStrategy, known.DDPStrategy, fsdp2
     found = type(strategy).__name__
     if isinstance(strategy, known.FSDPStrategy):
         found += ", which is FSDP1; use ModelParallelStrategy with fully_shard"

@@ -8,8 +8,8 @@ import torchtitan  # noqa: F401  (for its version)
 
 from twinstep.core.zero.shards import refuse_trainer
 from twinstep.torch import FusedAdam, FusedAdamW
-from twinstep.trainers import options as our_options
 from twinstep.trainers import checks, versions
+from twinstep.trainers import options as our_options
 
 versions.require("torchtitan", "0.4")
 
