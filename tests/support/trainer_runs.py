@@ -3,6 +3,7 @@
 The gradient is the weight minus the batch, whatever the precision, so runs can be equal in bits.
 """
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -86,6 +87,7 @@ class Run:
         self.make_optimizer()
         for state in (AcceleratorState, GradientState):  # each run is a new program to Accelerate
             state._shared_state.clear()
+        os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves it set
 
     def make_optimizer(self):
         clip = ts.ClipGradByGlobalNorm(LIMIT, eps=1e-6) if self.own_clip else None

@@ -33,6 +33,7 @@ def launched(w):
 
     ranks = dict.fromkeys(("RANK", "LOCAL_RANK"), str(w.rank))
     ranks |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(w.size))
+    ranks["ACCELERATE_TORCH_DEVICE"] = "cpu"  # transformers 4 cannot load to "cpu:0"
     with (
         mock.patch.dict(os.environ, ranks),
         mock.patch.object(AcceleratorState, "__init__", with_fsdp),
@@ -41,13 +42,16 @@ def launched(w):
 
 
 def trainer_settings(state_dict_type):
-    config = {"version": 2, "fsdp_version": 2, "state_dict_type": state_dict_type}
+    """Call it where the ranks are `launched`. transformers 4 reads these from the environment."""
+    os.environ.update(FSDP_VERSION="2", FSDP_STATE_DICT_TYPE=state_dict_type)
+    config = {"version": 2, "state_dict_type": state_dict_type}
     return {"ddp_backend": "gloo", "fsdp": "full_shard", "fsdp_config": config}
 
 
 def check_resumed(w, name, train, scheduled, **settings):
     """Only rank 0's shard overflows. The bits are those of an unbroken loop in one process."""
     expected = runs.bare_loop(runs.Run(None, own_clip=True, fp16=settings["fp16"]), scheduled)
+    (w.folder / name).mkdir(exist_ok=True)
     for part in ({"stop": 5}, {"resume": 5}):
         with launched(w):
             run = train(runs.Run(w.folder / name, **part, **settings))
@@ -77,7 +81,10 @@ def case_accelerate(w):
 
 def case_the_hugging_face_trainer(w):
     for layout in FORMATS:
-        train = partial(runs.with_transformers, **trainer_settings(layout))
+
+        def train(run, layout=layout):
+            return runs.with_transformers(run, **trainer_settings(layout))
+
         check_resumed(w, f"trainer-{layout}", train, True, fp16=True)
     assert len([*w.folder.glob(f"trainer-{FORMATS[0]}/checkpoint-5/optimizer_0/*.distcp")]) == 2
 
@@ -85,6 +92,8 @@ def case_the_hugging_face_trainer(w):
 def trained_language_model(w, name, options=None, resume_from=None, layout=FORMATS[0]):
     with launched(w):
         trainer = runs.language_trainer(w.folder / name, save_steps=3, **trainer_settings(layout))
+        if options and "master_weights" in options:
+            trainer.model.bfloat16()
         if options is not None:
             runs.for_transformers.fuse(trainer, **options)
         trainer.train(resume_from and f"{w.folder / resume_from}/checkpoint-3")
@@ -100,9 +109,9 @@ def case_a_language_model_follows_stock_from_either_ones_checkpoint(w):
     runs.assert_close_to_stock(trained_language_model(w, "back", None, "ours"), stock)
 
 
-def case_a_language_model_with_options_resumes_with_the_same_bits(w):
-    options = {"moment_dtype": "bfloat16", "seed": 3}
-    for layout in FORMATS:
+def case_a_bfloat16_language_model_with_options_resumes_with_the_same_bits(w):
+    for layout, masters in zip(FORMATS, ("remainder", True), strict=True):
+        options = {"moment_dtype": "bfloat16", "seed": 3, "master_weights": masters}
         unbroken = trained_language_model(w, layout, options, layout=layout)
         resumed = trained_language_model(w, f"{layout}-resumed", options, layout, layout)
         assert_same_bits(runs.outcome(resumed), runs.outcome(unbroken))
@@ -152,3 +161,20 @@ def case_what_accelerate_refuses(w):
         accelerator.state.fsdp_plugin.fsdp_version = 1
         with pytest.raises(NotImplementedError, match="uses FSDP1; set fsdp_version=2"):
             runs.for_accelerate.fuse(accelerator)
+
+
+def case_remainders_are_refused_at_set_up_where_checkpoints_are_gathered(w):
+    options = {"master_weights": "remainder"}
+    refused = partial(pytest.raises, NotImplementedError, match="save sharded checkpoints")
+    with refused():
+        trained_language_model(w, "refused", options, layout=FORMATS[1])
+    for train, strategy in (
+        (runs.with_lightning, lightning.pytorch.strategies.ModelParallelStrategy(2, 1, False)),
+        (runs.with_fabric, lightning.fabric.strategies.ModelParallelStrategy(shard, 2, 1, False)),
+    ):
+        with refused(), launched(w):
+            train(
+                runs.Run(w.folder, fp16=False, shard=shard, options=options),
+                strategy=strategy,
+                devices=2,
+            )

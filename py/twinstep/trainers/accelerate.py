@@ -31,6 +31,9 @@ def _prepare_optimizer(
 ) -> Any:
     if not isinstance(optimizer, _PreparedOptimizer):
         torch_step.measure_only(optimizer)
+        if accelerator.is_fsdp2:
+            layout = accelerator.state.fsdp_plugin.state_dict_type.name
+            torch_step.refuse_ungatherable(optimizer, layout == "FULL_STATE_DICT")
     prepared = type(accelerator).prepare_optimizer(accelerator, optimizer, device_placement)
     prepared.__class__ = _PreparedOptimizer
     if prepared.scaler is not None:

@@ -11,6 +11,7 @@ from twinstep.trainers import checks, torch_step, versions
 
 def _setup_optimizer(strategy: Any, optimizer: Any) -> Any:
     torch_step.measure_only(optimizer)
+    torch_step.refuse_ungatherable(optimizer, torch_step.saves_in_full(strategy))
     return type(strategy).setup_optimizer(strategy, optimizer)
 
 

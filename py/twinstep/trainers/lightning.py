@@ -21,9 +21,12 @@ def _defines(model: Any, hook: str, owners: list[Any]) -> bool:
     return any(is_overridden(hook, owner) for owner in owners)
 
 
-def _connect(plugin: Any, model: Any, optimizers: list[Any], schedulers: list[Any]) -> Any:
+def _connect(
+    plugin: Any, in_full: bool, model: Any, optimizers: list[Any], schedulers: list[Any]
+) -> Any:
     for optimizer in optimizers:
         torch_step.measure_only(optimizer)
+        torch_step.refuse_ungatherable(optimizer, in_full)
     return type(plugin).connect(plugin, model, optimizers, schedulers)
 
 
@@ -92,7 +95,7 @@ def fuse(trainer: Any, scaler: GradScaler | None = None) -> GradScaler | None:
     if scaler is not None:
         plugin.scaler = scaler
     # Partials of top-level functions, since ddp_spawn pickles the trainer.
-    plugin.connect = partial(_connect, plugin)
+    plugin.connect = partial(_connect, plugin, torch_step.saves_in_full(trainer.strategy))
     plugin._clip_gradients = partial(_trainers_clip, plugin)
     plugin.clip_gradients = partial(_clip_gradients, plugin)
     plugin.optimizer_step = partial(_optimizer_step, plugin)

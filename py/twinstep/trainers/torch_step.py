@@ -29,6 +29,20 @@ def check_strategy(strategy: Any, known: ModuleType) -> None:
     checks.parallelism(isinstance(strategy, served) and not is_deepspeed, found)
 
 
+def saves_in_full(strategy: Any) -> bool:
+    """Whether a strategy of Lightning or Fabric gathers sharded state into one file."""
+    return not getattr(strategy, "_save_distributed_checkpoint", True)
+
+
+def refuse_ungatherable(optimizer: Any, is_gathered: bool) -> None:
+    """Says at set-up what the first checkpoint would fail at."""
+    if is_gathered and optimizer._options.master_weights == "remainder":
+        raise NotImplementedError(
+            "FSDP2 cannot gather the state of master_weights='remainder' for a full checkpoint, "
+            "since torch's collectives take no int16; save sharded checkpoints"
+        )
+
+
 def _has_own_clip(optimizer: Any) -> bool:
     clips = (group.get("grad_clip") for group in optimizer.param_groups)
     return any(not isinstance(clip, _TrainerClip | None) for clip in clips)
