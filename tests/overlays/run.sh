@@ -27,7 +27,7 @@ for name in "$@"; do
     *) tests=("tests/overlays/test_$name.py") ;;
   esac
   echo "== $name"
-  "$environment/bin/python" -m pytest -q --tb=short "${tests[@]}" || status=1
+  "$environment/bin/python" -m pytest -q --tb=short --disable-warnings "${tests[@]}" || status=1
 done
 echo "== $([ $status = 0 ] && echo passed || echo FAILED), in $SECONDS s"
 exit $status

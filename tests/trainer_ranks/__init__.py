@@ -13,7 +13,7 @@ def launched_tests(framework, size, module):
     @pytest.mark.parametrize("case", cases_of(module))
     def test(tmp_path_factory, case):
         if not ranks:
-            ranks.extend(launch(framework, size, module, tmp_path_factory.mktemp("ranks")))
+            ranks.extend(launch(framework, size, module, tmp_path_factory.mktemp("ranks"), 480))
         for rank, (_, _, report) in enumerate(ranks):
             if report.get(case):
                 pytest.fail(f"rank {rank}: {report[case]}", pytrace=False)
