@@ -1,6 +1,7 @@
 """Moves a PyTorch trainer's clip and scaler into the fused step."""
 
 import math
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,9 +11,36 @@ from twinstep.core.gradients.clip import CLIP_GRAD_NORM_EPS
 from twinstep.torch import ClipGradByGlobalNorm, GradScaler
 from twinstep.trainers import checks
 
+OLDEST_LIGHTNING = "2.2"
+
 
 class _TrainerClip(ClipGradByGlobalNorm):
     """The type tells it from a clip that the user gave to the optimizer."""
+
+
+def check_strategy(strategy: Any, known: ModuleType) -> None:
+    """For Lightning's Trainer and for Fabric, each of which has its own module of strategies."""
+    fsdp2 = getattr(known, "ModelParallelStrategy", ())  # since 2.3
+    served = known.SingleDeviceStrategy, known.DDPStrategy, fsdp2
+    found = type(strategy).__name__
+    if isinstance(strategy, known.FSDPStrategy):
+        found += ", which is FSDP1; use ModelParallelStrategy with fully_shard"
+    is_deepspeed = isinstance(strategy, known.DeepSpeedStrategy)  # which is a DDPStrategy too
+    checks.parallelism(isinstance(strategy, served) and not is_deepspeed, found)
+
+
+def saves_in_full(strategy: Any) -> bool:
+    """Whether a strategy of Lightning or Fabric gathers sharded state into one file."""
+    return not getattr(strategy, "_save_distributed_checkpoint", True)
+
+
+def refuse_ungatherable(optimizer: Any, is_gathered: bool) -> None:
+    """Says at set-up what the first checkpoint would fail at."""
+    if is_gathered and optimizer._options.master_weights == "remainder":
+        raise NotImplementedError(
+            "FSDP2 cannot gather the state of master_weights='remainder' for a full checkpoint, "
+            "since torch's collectives take no int16; save sharded checkpoints"
+        )
 
 
 def _has_own_clip(optimizer: Any) -> bool:

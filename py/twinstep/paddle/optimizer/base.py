@@ -168,6 +168,7 @@ class PaddleOptimizer(SavesLikeStock):
     def _request(self) -> Request:
         """Splits Paddle's groups further, by the settings that single parameters can have."""
         self._adopt_loaded_seed()
+        self._adopt_loaded_counts()
         groups, params = groups_of(self), parameters_of(self)
         kinds, kind_of = kinds_of(groups, params, self._lr_ratio, self._apply_decay_param_fun)
         lr, clips = float(self.get_lr()), self._clips(groups)
@@ -409,7 +410,9 @@ class PaddleOptimizer(SavesLikeStock):
 
     def __getstate__(self) -> dict[str, Any]:
         return self._without_engine(
-            vars(self) | dict.fromkeys(("_shown", "_limit_clips", "_kinds", "_last_names"))
+            vars(self)
+            | dict.fromkeys(("_shown", "_limit_clips", "_kinds", "_last_names"))
+            | {"_lent_counts": ()}
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -170,6 +170,7 @@ class CombinedOptimizer(Combination, PaddleOptimizer):
 
     @override
     def _request(self) -> Request:
+        self._adopt_loaded_counts()
         (clip,) = self._clips([{}])
         return self._request_with(clip if clip is not None and is_fusable(clip) else None)
 
@@ -192,6 +193,7 @@ class CombinedOptimizer(Combination, PaddleOptimizer):
         found_inf, self._found_inf = self._found_inf, None
         with paddle.no_grad():
             request = self._request()
+            self._before_step(request)
             params, other_clip = request.params, self._other_clip(request)
             if FRAMEWORK.has_ranks():
                 apart = fleet_axes(FRAMEWORK, params, self._clips([{}]), self._by_fleet)
@@ -277,7 +279,7 @@ class CombinedOptimizer(Combination, PaddleOptimizer):
 
     @override
     def _foreign_state_dict(self, member: Member, state: ForeignState) -> dict[str, Any]:
-        saved, masters = {}, {}
+        saved, masters = dict[str, Any](), dict[str, Any]()
         for param in parameters_of(member):
             own = dict(state[0].get(id(param), {}))
             masters |= {param.name: own.pop(_MASTER)} if _MASTER in own else {}

@@ -89,3 +89,13 @@ class Tag(NamedTuple):
         return extras | {
             "rule": {r.code: name for name, r in RULES.items()}.get(self.rule, self.rule)
         }
+
+
+def with_running_norms(
+    extras: Mapping[str, Any], tags: Mapping[int, Tag], count: int
+) -> Mapping[str, Any]:
+    """Completes what `Tag.extras` returned. `tags` are by position, among `count` parameters."""
+    if "guards" not in extras:
+        return extras
+    running = [(tags[i].guards[1:3] if i in tags else ()) or (0.0, 0.0) for i in range(count)]
+    return {**extras, "guards": {**extras["guards"], "running_norms": running}}

@@ -21,6 +21,7 @@ from twinstep.paddle.framework import FRAMEWORK
 from twinstep.paddle.optimizer.state import shard_dicts
 from twinstep.paddle.optimizer.state import state_dict as stock_format
 from twinstep.paddle.optimizer.state.accumulators import Accumulators, without_packed
+from twinstep.paddle.optimizer.state.lent import LentCounts
 from twinstep.paddle.optimizer.state.names import StockNames
 
 
@@ -29,6 +30,7 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
 
     _stock_names: ClassVar[StockNames]
     _shown: Accumulators
+    _lent_counts: tuple[LentCounts, ...] = ()  # of the state dicts since the last step or load
     _lent_seed: np.ndarray | None = None  # what `sharded_state_dict` shows, and what we put there
 
     def _names(self) -> StockNames:
@@ -76,6 +78,9 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
         self._adopt_edited_state(request := self._request())
         position_of = first_positions(map(id, request.params))
         params = parameters["params"] if isinstance(parameters, dict) else parameters
+        # Under fleet's split_param they pass new slices, which have the names of ours.
+        named = {stock_format.name_of(param): param for param in request.params}
+        params = [p if id(p) in position_of else named.get(p.name, p) for p in params]
         if strangers := [param for param in params if id(param) not in position_of]:
             raise ValueError(f"{strangers[0].name} is not one of this optimizer's parameters")
         self._shown.is_current = False
@@ -103,7 +108,7 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
         self._adopt_edited_state(request)
         if self._options.moment_dtype == "int8" and self._shown.is_in_use():
             self._shown.withdraw_packed()
-        self._shown.is_current = False
+        self._shown.is_current, self._lent_counts = False, ()
 
     @override
     def _state_changed(self) -> None:
@@ -118,7 +123,10 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
         With sharding it holds this rank's shard, or on rank 0 after `consolidate_state_dict` all.
         """
         records = self._saved_records()
-        state = stock_format.write(self._request(), records, self._extras(), self._names())
+        state, counts = stock_format.write(self._request(), records, self._extras(), self._names())
+        if self._shards is None:
+            self._lent_counts += (LentCounts(counts),)
+            self._engine.steady = None  # so that the next step looks at them
         if isinstance(self._learning_rate, LRScheduler):
             state["LR_Scheduler"] = self._learning_rate.state_dict()
         return state if self._shards is None else shard_dicts.with_rank(state, self._shards.rank)
@@ -143,7 +151,8 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
         """Checks and allocates all, and returns the actions that load."""
         request, load_schedule = self._request(), self._prepare_schedule(state_dict)
         records, extras = stock_format.read(request, state_dict, self._names())
-        return [load_schedule, self._prepare_load(request, records, extras)]
+        load = self._prepare_load(request, records, extras)
+        return [load_schedule, load, lambda: setattr(self, "_lent_counts", ())]
 
     def _prepare_schedule(self, state_dict: Mapping[str, Any]) -> Action:
         schedule, saved = self._learning_rate, state_dict.get("LR_Scheduler")
@@ -198,6 +207,24 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
                 state |= shard_dicts.entry(f"{named[id(param)][0]}.running_norm", tally, 0, 2)
         shards.state.consolidated = None
         return state
+
+    def _adopt_loaded_counts(self) -> None:
+        """A load in place into a state dict has written the moments, and these belong to them."""
+        lent, self._lent_counts = self._lent_counts, ()
+        try:
+            for counts in filter(LentCounts.was_written, lent):
+                self._load_counts(*counts.read(self._request(), self._names()))
+                lent = tuple(other for other in lent if other is not counts)
+        finally:
+            self._lent_counts = lent
+
+    def _load_counts(self, steps: Mapping[int, Any], extras: Mapping[str, Any] | None) -> None:
+        """Sets step counts, by position, and the extras. All other state stays as it is."""
+        records = {
+            position: {**record, "step": steps.get(position, record["step"])}
+            for position, record in self._records().items()
+        }
+        commit(self._prepare_load(self._request(), records, extras or self._extras()))
 
     def _adopt_loaded_seed(self) -> None:
         """A load in place into `sharded_state_dict` may have changed it."""

@@ -21,7 +21,7 @@ from twinstep.core.step.request import Request
 from twinstep.core.step.rules import UNNAMED_RULE, check_rule
 from twinstep.core.step.state import Record
 from twinstep.paddle.framework import FRAMEWORK
-from twinstep.paddle.optimizer.state.extras import Tag, as_array, checksum_of_names
+from twinstep.paddle.optimizer.state.extras import Tag, as_array, with_running_norms, checksum_of_names
 from twinstep.paddle.optimizer.state.names import StockNames
 
 _TAG = "twinstep"
@@ -91,7 +91,9 @@ def _checksum(stock: Mapping[str, Any], names: StockNames) -> int:
 
 def write(
     request: Request, records: Mapping[int, Record], extras: Mapping[str, Any], names: StockNames
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], dict[int, Any]]:
+    """Also returns each parameter's tag and powers, by its id. They share the entries' memory."""
+    counts = {}
     entries, masters, taken = dict[str, Tensor](), {}, set()
     tag = Tag.of(extras, [name_of(param) for param in request.params])
     for position, record in records.items():
@@ -106,11 +108,12 @@ def write(
         step, powers = int(record["step"].item()), _checksum(stock, names)
         own = tag.at(position, extras)._replace(step=step, powers=powers)
         # With or without a master, since tools find the name of a key's parameter before that.
-        entries[f"{master_name(name)}_{_TAG}_0"] = own.tensor()
+        entries[f"{master_name(name)}_{_TAG}_0"] = tensor = own.tensor()
+        counts[id(request.params[position])] = tensor, {k: stock[k] for k in names.powers}
     if not records and (tag.skipped_steps or tag.seed or tag.shard or tag.guards):
         entries[_LONE_TAG] = tag.tensor()
     state: dict[str, Any] = {key: standalone(tensor, key) for key, tensor in entries.items()}
-    return state | {"master_weights": masters} if masters else state
+    return state | {"master_weights": masters} if masters else state, counts
 
 
 def _by_parameter(state: Mapping[str, Any], names: StockNames, request: Request) -> Saved:
@@ -174,18 +177,22 @@ def read(
         saved = {name: {} for name in masters}
     position_of = _match(request, saved)
     records: dict[int, Record] = {}
-    running = [(0.0, 0.0)] * len(request.params)
-    if extras is not None and "guards" in extras:
-        extras["guards"]["running_norms"] = running
+    tag_at = {position_of[name]: stock[_TAG] for name, stock in saved.items() if _TAG in stock}
+    extras = extras and with_running_norms(extras, tag_at, len(request.params))
     for name, stock in saved.items():
-        position, tag = position_of[name], stock.get(_TAG)
-        if tag is not None and tag.guards:
-            running[position] = tag.guards[1:3]
-        # Powers that differ from the tag's were laid over it, from a stock state dict.
-        is_ours = tag is not None and tag.powers == _checksum(stock, names)
-        step = tag.step if tag and is_ours else recover_step(request, position, stock, names)
+        position = position_of[name]
+        step = step_of(request, position, stock.get(_TAG), stock, names)
         records[position] = record_of(stock, masters.get(name), names) | {"step": step}
     return records, extras
+
+
+def step_of(
+    request: Request, position: int, tag: Tag | None, stock: Mapping[str, Any], names: StockNames
+) -> int | None:
+    """Powers that differ from the tag's were laid over it, from a stock state dict."""
+    if tag is not None and tag.powers == _checksum(stock, names):
+        return tag.step
+    return recover_step(request, position, stock, names)
 
 
 def _match(request: Request, saved: Saved) -> dict[str, int]:
