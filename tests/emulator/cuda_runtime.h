@@ -24,6 +24,10 @@ struct dim3 {
   dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
 };
 
+struct __attribute__((aligned(8), may_alias)) uint2 {
+  unsigned x, y;
+};
+
 struct __attribute__((aligned(16), may_alias)) uint4 {
   unsigned x, y, z, w;
 };
@@ -34,6 +38,7 @@ void __syncthreads();
 void __syncwarp();
 inline void __threadfence() {}
 double __shfl_xor_sync(unsigned mask, double value, int lane_mask);
+unsigned __shfl_xor_sync(unsigned mask, unsigned value, int lane_mask);
 unsigned atomicAdd(unsigned* address, unsigned value);
 int atomicMax(int* address, int value);
 

@@ -189,6 +189,10 @@ double __shfl_xor_sync(unsigned mask, double value, int lane_mask) {
   return values[lane ^ lane_mask];
 }
 
+unsigned __shfl_xor_sync(unsigned mask, unsigned value, int lane_mask) {
+  return static_cast<unsigned>(__shfl_xor_sync(mask, static_cast<double>(value), lane_mask));
+}
+
 unsigned atomicAdd(unsigned* address, unsigned value) {
   yield();
   return std::exchange(*address, *address + value);
