@@ -264,6 +264,37 @@ void Fp8Dequantize(Tensor& values, const Tensor& codes, const Tensor& scale,
   });
 }
 
+void Fp8CastOperand(Tensor& inverse_scale, const OptionalTensor& codes,
+                    const OptionalTensor& transposed, const Tensor& values, const Tensor& scale,
+                    const OptionalTensor& history, const OptionalTensor& spare,
+                    const Numbers& numbers) {
+  guarded([&] {
+    const ts_context context = Call(inverse_scale, numbers, 1).context();
+    const ts_fp8_cast cast{context, view(values), view(codes), view(scale), numbers[0]};
+    const ts_fp8_operand operand{cast, view(transposed), view(inverse_scale), view(history),
+                                 view(spare)};
+    check(ts_fp8_cast_operand(&operand));
+  });
+}
+
+void Fp8Widen(Tensor& values, const Tensor& codes, const Numbers& numbers) {
+  guarded([&] {
+    const ts_context context = Call(values, numbers, 1).context();
+    const ts_fp8_cast cast{context, view(values), view(codes), {}, numbers[0]};
+    check(ts_fp8_widen(&cast));
+  });
+}
+
+void Fp8Finish(Tensor& values, const Tensor& product, const Tensor& left, const Tensor& right,
+               const OptionalTensor& bias, const Numbers& numbers) {
+  guarded([&] {
+    const ts_context context = Call(left, numbers, 0).context();
+    const ts_fp8_finish_args args{context,    view(values), view(product),
+                                  view(left), view(right),  view(bias)};
+    check(ts_fp8_finish(&args));
+  });
+}
+
 void Fp8Collect(Tensor& amaxes, const Tensors& histories, const Tensors& spares,
                 const Numbers& numbers) {
   guarded([&] {
@@ -311,6 +342,11 @@ TS_BUILD_OP(write, Write, "Target", "Values");
 TS_BUILD_OP(fp8_quantize, Fp8Quantize, "UsedScale", "Codes", "Values", "Scale",
             paddle::Optional("History"), paddle::Optional("Spare"));
 TS_BUILD_OP(fp8_dequantize, Fp8Dequantize, "Values", "Codes", "Scale");
+TS_BUILD_OP(fp8_cast_operand, Fp8CastOperand, "InverseScale", paddle::Optional("Codes"),
+            paddle::Optional("Transposed"), "Values", "Scale", paddle::Optional("History"),
+            paddle::Optional("Spare"));
+TS_BUILD_OP(fp8_widen, Fp8Widen, "Values", "Codes");
+TS_BUILD_OP(fp8_finish, Fp8Finish, "Values", "Product", "Left", "Right", paddle::Optional("Bias"));
 TS_BUILD_OP(fp8_collect, Fp8Collect, "Amaxes", paddle::Vec("Histories"), paddle::Vec("Spares"));
 TS_BUILD_OP(fp8_update, Fp8Update, "Amaxes", paddle::Vec("Histories"), paddle::Vec("Scales"),
             "Recipes");

@@ -199,6 +199,45 @@ void fp8_dequantize(const Tensor& values, const Tensor& codes, const Tensor& sca
   mark_written(values);
 }
 
+// The ABI knows codes as bytes. Taking FP8 tensors as they are saves Python a view of each.
+ts_tensor codes_view(const OptionalTensor& t, int64_t format) {
+  ts_tensor v = view(t);
+  const auto dtype = format == TS_E4M3 ? at::kFloat8_e4m3fn : at::kFloat8_e5m2;
+  if (t && t->scalar_type() == dtype) v.dtype = TS_UINT8;
+  return v;
+}
+
+// It marks no record as written. Their order does not matter to a maximum, and a compiled backward
+// pass, which holds its record as a saved tensor, would refuse to run after another one.
+void fp8_cast_operand(const Tensor& inverse_scale, const OptionalTensor& codes,
+                      const OptionalTensor& transposed, const Tensor& values, const Tensor& scale,
+                      const OptionalTensor& history, const OptionalTensor& spare, int64_t format,
+                      int64_t threads) {
+  const ts_fp8_cast cast{context(inverse_scale, threads), view(values), codes_view(codes, format),
+                         view(scale), format};
+  const ts_fp8_operand operand{cast, codes_view(transposed, format), view(inverse_scale),
+                               view(history), view(spare)};
+  check(ts_fp8_cast_operand(&operand));
+  mark_written(inverse_scale);
+  if (codes) mark_written(*codes);
+  if (transposed) mark_written(*transposed);
+}
+
+void fp8_widen(const Tensor& values, const Tensor& codes, int64_t format, int64_t threads) {
+  const ts_fp8_cast cast{
+      context(values, threads), view(values), codes_view(codes, format), {}, format};
+  check(ts_fp8_widen(&cast));
+  mark_written(values);
+}
+
+void fp8_finish(const Tensor& values, const Tensor& product, const Tensor& left,
+                const Tensor& right, const OptionalTensor& bias, int64_t threads) {
+  const ts_fp8_finish_args args{
+      context(left, threads), view(values), view(product), view(left), view(right), view(bias)};
+  check(ts_fp8_finish(&args));
+  mark_written(values);
+}
+
 void fp8_collect(const Tensor& amaxes, TensorList histories, TensorList spares, int64_t threads) {
   check(ts_fp8_collect(context(amaxes, threads), view(amaxes), Views(histories), Views(spares)));
 }
@@ -305,6 +344,14 @@ TORCH_LIBRARY(twinstep, library) {
          TORCH_FN(fp8_quantize));
   define(library, "fp8_dequantize", "Tensor(a!) values, Tensor codes, Tensor scale, int format",
          TORCH_FN(fp8_dequantize));
+  define(library, "fp8_cast_operand",
+         "Tensor(a!) inverse_scale, Tensor(b!)? codes, Tensor(c!)? transposed, Tensor values, "
+         "Tensor scale, Tensor(d!)? history, Tensor(e!)? spare, int format",
+         TORCH_FN(fp8_cast_operand));
+  define(library, "fp8_widen", "Tensor(a!) values, Tensor codes, int format", TORCH_FN(fp8_widen));
+  define(library, "fp8_finish",
+         "Tensor(a!) values, Tensor product, Tensor left, Tensor right, Tensor? bias",
+         TORCH_FN(fp8_finish));
   define(library, "fp8_collect", "Tensor(a!) amaxes, Tensor(b!)[] histories, Tensor(c!)[] spares",
          TORCH_FN(fp8_collect));
   define(library, "fp8_update",

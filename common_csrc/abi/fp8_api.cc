@@ -9,23 +9,41 @@ ts_status ts_fp8_quantize(const ts_fp8_cast* args, ts_tensor used_scale, ts_tens
   return guarded([&] {
     const int device = used_scale.device;
     const Backend& backend = backend_for(device);
-    Fp8Cast cast = checked_cast(*args, device);
+    Fp8Cast cast = checked_cast(Fp8Pass::kQuantize, *args, device);
     cast.used_scale = checked_float(used_scale, "used_scale", device);
-    if (history.dtype != TS_ABSENT)
-      cast.record.history = checked_history(history, "history", device);
-    cast.record.spare = checked_scalar<float>(spare, "spare", device, {TS_FLOAT32});
+    cast.record = checked_record(history, spare, device);
     check_apart({used_scale, args->codes, args->values, args->scale, history, spare});
     backend.fp8_cast({device, args->context}, cast);
   });
 }
 
-ts_status ts_fp8_dequantize(const ts_fp8_cast* args) {
+static ts_status decode_codes(Fp8Pass pass, const ts_fp8_cast& args) {
   return guarded([&] {
-    const int device = args->values.device;
+    const int device = args.values.device;
     const Backend& backend = backend_for(device);
-    const Fp8Cast cast = checked_cast(*args, device);
-    check_apart({args->values, args->codes, args->scale});
-    backend.fp8_cast({device, args->context}, cast);
+    const Fp8Cast cast = checked_cast(pass, args, device);
+    check_apart({args.values, args.codes, args.scale});
+    backend.fp8_cast({device, args.context}, cast);
+  });
+}
+
+ts_status ts_fp8_dequantize(const ts_fp8_cast* args) {
+  return decode_codes(Fp8Pass::kDequantize, *args);
+}
+
+ts_status ts_fp8_widen(const ts_fp8_cast* args) { return decode_codes(Fp8Pass::kWiden, *args); }
+
+ts_status ts_fp8_cast_operand(const ts_fp8_operand* args) {
+  return guarded([&] {
+    const int device = args->inverse_scale.device;
+    backend_for(device).fp8_cast({device, args->cast.context}, checked_operand(*args));
+  });
+}
+
+ts_status ts_fp8_finish(const ts_fp8_finish_args* args) {
+  return guarded([&] {
+    const int device = args->left.device;
+    backend_for(device).fp8_cast({device, args->context}, checked_finish(*args));
   });
 }
 

@@ -28,10 +28,13 @@ inline void record_amax(float* cell, float amax) {
 
 inline void run_fp8_cast(const Fp8Kernels& kernels, int most_threads, const Fp8Cast& cast) {
   const DefaultFloatMode mode;
-  if (cast.quantizes()) *cast.used_scale = *cast.scale;
+  cast.keep_scale();
   const int threads = useful_threads(cast.numel, most_threads);
-  const int64_t grain = std::clamp<int64_t>(tiles_in(cast.numel) / threads / 8, 1, 128) * kTile;
-  for_each_range(cast.numel, grain, threads, [&](int64_t begin, int64_t end) {
+  const bool in_blocks = cast.pass == Fp8Pass::kTranspose;
+  const int64_t count = in_blocks ? CpuFp8Blocks(cast).count : cast.numel;
+  const int64_t unit = in_blocks ? 1 : kTile;
+  const int64_t grain = std::clamp<int64_t>(count / unit / threads / 8, 1, 128) * unit;
+  for_each_range(count, grain, threads, [&](int64_t begin, int64_t end) {
     const float amax = kernels.fp8_cast(cast, begin, end);
     record_amax(cast.record.history, amax);
     record_amax(cast.record.spare, amax);

@@ -20,15 +20,20 @@ struct E5M2 {
 
 constexpr uint32_t kFp8Nan = 0x7f;
 
-// Calls visit(KnownDtype, E4M3 or E5M2), for the dtypes that can be quantized.
+// Calls visit(KnownDtype), for the dtypes that can be quantized.
+template <class Visitor>
+auto visit_fp8_dtype(int dtype, Visitor visit) {
+  if (dtype == TS_FLOAT32) return visit(KnownDtype<TS_FLOAT32>{});
+  if (dtype == TS_BFLOAT16) return visit(KnownDtype<TS_BFLOAT16>{});
+  return visit(KnownDtype<TS_FLOAT16>{});
+}
+
+// Calls visit(KnownDtype, E4M3 or E5M2).
 template <class Visitor>
 auto visit_fp8(int dtype, int format, Visitor visit) {
-  const auto with_format = [&](auto known) {
+  return visit_fp8_dtype(dtype, [&](auto known) {
     return format == TS_E4M3 ? visit(known, E4M3{}) : visit(known, E5M2{});
-  };
-  if (dtype == TS_FLOAT32) return with_format(KnownDtype<TS_FLOAT32>{});
-  if (dtype == TS_BFLOAT16) return with_format(KnownDtype<TS_BFLOAT16>{});
-  return with_format(KnownDtype<TS_FLOAT16>{});
+  });
 }
 
 template <class L>
@@ -66,10 +71,22 @@ TS_INLINE typename L::Bits to_fp8(typename L::Real x, typename L::Real scale) {
 
 // Both formats are the top bits of a float16, once the exponent is in its place.
 template <class L, class F>
-TS_INLINE typename L::Real from_fp8(typename L::Bits code, typename L::Real scale) {
+TS_INLINE typename L::Real fp8_value(typename L::Bits code) {
   const auto size = code & 0x7fu;
   const auto half = size == kFp8Nan ? splat_bits<L>(0x7e00u) : size << (10 - F::mantissa);
-  return L::from_half(half | (code & 0x80u) << 8) * splat<L>(1 << (15 - F::bias)) / scale;
+  return L::from_half(half | (code & 0x80u) << 8) * splat<L>(1 << (15 - F::bias));
+}
+
+template <class L, class F>
+TS_INLINE typename L::Real from_fp8(typename L::Bits code, typename L::Real scale) {
+  return fp8_value<L, F>(code) / scale;
+}
+
+// Takes two operands' scales out of the product of their codes. One factor at a time, since the
+// product of the two inverse scales may be too small for a float32.
+template <class Real>
+TS_INLINE Real descaled(Real product, Real left, Real right) {
+  return product * left * right;
 }
 
 // One quantizer. At 24 bytes, 1,344 of them fit in the arguments of one kernel launch.

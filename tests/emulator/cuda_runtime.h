@@ -32,6 +32,10 @@ struct __attribute__((aligned(16), may_alias)) uint4 {
   unsigned x, y, z, w;
 };
 
+struct float2 {
+  float x, y;
+};
+
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 void __syncthreads();
@@ -41,6 +45,14 @@ double __shfl_xor_sync(unsigned mask, double value, int lane_mask);
 unsigned __shfl_xor_sync(unsigned mask, unsigned value, int lane_mask);
 unsigned atomicAdd(unsigned* address, unsigned value);
 int atomicMax(int* address, int value);
+
+// Each of the low four nibbles of `selector` picks one of the eight bytes.
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  unsigned result = 0;
+  for (int k = 0; k < 4; ++k) result |= (bytes >> 8 * (selector >> 4 * k & 7) & 0xff) << 8 * k;
+  return result;
+}
 
 enum cudaError_t {
   cudaSuccess = 0,

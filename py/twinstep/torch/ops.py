@@ -45,6 +45,7 @@ OPS = {
     for name in (
         *("norm", "clip", "unscale", "step", "adam", "update_scale", "write"),
         *("fp8_quantize", "fp8_dequantize", "fp8_collect", "fp8_update"),
+        *("fp8_cast_operand", "fp8_widen", "fp8_finish"),
     )
 }
 Watch = torch.classes.twinstep.Watch

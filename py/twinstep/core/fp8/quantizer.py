@@ -1,61 +1,19 @@
 """FP8 delayed scaling: recipes, quantizers and their update. See docs/fp8.md."""
 
 import struct
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from twinstep import _core
 from twinstep.core import checks
+from twinstep.core.fp8.backend import STORAGE, Backend
 from twinstep.core.framework.base import Framework
 from twinstep.core.framework.tensors import Device, Tensor
 
 DTYPES = ("float32", "bfloat16", "float16")
-STORAGE = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
-
-
-class Backend(ABC):
-    """What FP8 needs from a framework beyond `Framework`."""
-
-    fw: Framework
-    module: type  # the base class of layers
-    linear: type  # the stock Linear
-    input_axis: int  # of a Linear's weight
-    # Whether data parallelism overwrites buffers with rank 0's between micro-batches.
-    broadcasts_buffers: bool
-    # Whether a layer on a GPU takes an input from the host, as a DataLoader's pinned batch is.
-    moves_host_inputs = False
-
-    @abstractmethod
-    def named_modules(self, model: Any) -> Iterable[tuple[str, Any]]:
-        """The model and all that is in it, each once."""
-
-    @abstractmethod
-    def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
-        """A view of the same bytes."""
-
-    def will_move(self, x: Tensor) -> bool:
-        return self.moves_host_inputs and self.fw.device(x) == self.fw.host
-
-    def has_other_ranks(self) -> bool:
-        return self.fw.has_ranks() and self.fw.ranks(None).size > 1
-
-    @abstractmethod
-    def autocast_dtype(self, device: Device) -> str | None: ...
-
-    @abstractmethod
-    def without_autocast(self, device: Device) -> Any:
-        """A context manager. Inside, the framework also computes on that device."""
-
-    @abstractmethod
-    def matmul(self, a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor: ...
-
-    @abstractmethod
-    def fp8_matmul(self, a: "Quantized", b: "Quantized") -> Tensor:
-        """a @ b.T in float32, by the framework's FP8 kernel. Raises if the device has none."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +85,14 @@ class Quantized:
         return values
 
 
+class Cells(NamedTuple):
+    """The tensors of a quantizer that one cast reads and writes."""
+
+    scale: Tensor
+    history: Tensor | None  # None if the cast records nothing
+    spare: Tensor | None
+
+
 class Quantizer:
     """The part of a quantizer that both frameworks share. It is mixed into their layer classes."""
 
@@ -162,29 +128,34 @@ class Quantizer:
 
     def quantize(self, x: Tensor) -> Quantized:
         """Casts `x * scale`, without a gradient. In training mode it records the amax of `x`."""
-        check_values(self._backend.fw, "x", x)
-        return self._quantize(x, self.training)
-
-    def _quantize(self, x: Tensor, record: bool) -> Quantized:
         backend, fw = self._backend, self._backend.fw
-        scale, history = self._buffers["scale"], self._buffers["amax_history"]
-        device = fw.device(scale)
-        _refuse_strided(fw, [history])
+        check_values(fw, "x", x)
+        device = fw.device(self._buffers["scale"])
+        cells = self._cells(True, backend.needs_spares())
         x = fw.convert(x.detach(), None, device) if backend.will_move(x) else x.detach()
-        values = x if fw.is_contiguous(x) else fw.copy(x)
         codes = fw.empty(x.shape, "uint8", device)
         used_scale = fw.empty([], "float32", device)
-        shared = backend.broadcasts_buffers and self._recipe.reduce_amax
-        spare = self._spare(device) if record and shared and backend.has_other_ranks() else None
-        tensors = (used_scale, codes, values, scale, history if record else None, spare)
+        tensors = (used_scale, codes, contiguous(fw, x), *cells)
         fw.run("fp8_quantize", device, tensors, (_core.FP8_FORMATS[self._format],))
         data = backend.reinterpret(codes, STORAGE[self._format])
         return Quantized(data, used_scale, self._format, fw.dtype(x), backend)
+
+    def _cells(self, record: bool, with_spare: bool) -> Cells:
+        fw, scale, history = self._backend.fw, self._buffers["scale"], self._buffers["amax_history"]
+        if not (record and self.training):
+            return Cells(scale, None, None)
+        _refuse_strided(fw, [history])
+        shared = with_spare and self._recipe.reduce_amax
+        return Cells(scale, history, self._spare(fw.device(scale)) if shared else None)
 
     def _spare(self, device: Device) -> Tensor:
         if device not in self._spares:
             self._spares = {device: self._backend.fw.full(1, 0, "float32", device)}
         return self._spares[device]
+
+
+def contiguous(fw: Framework, tensor: Tensor) -> Tensor:
+    return tensor if fw.is_contiguous(tensor) else fw.copy(tensor)
 
 
 def _refuse_strided(fw: Framework, histories: list[Tensor]) -> None:

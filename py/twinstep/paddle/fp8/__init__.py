@@ -1,6 +1,5 @@
 """FP8 delayed scaling for PaddlePaddle. See docs/fp8.md."""
 
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,7 +9,8 @@ from paddle import Tensor
 from twinstep.core.fp8 import linear as fp8_linear
 from twinstep.core.fp8 import quantizer as fp8
 from twinstep.core.fp8.quantizer import DelayedScaling, Quantized
-from twinstep.paddle.framework import FRAMEWORK, autocast_dtype, named_place
+from twinstep.paddle.fp8.backend import PaddleBackend as _Backend  # Pickles use this name.
+from twinstep.paddle.framework import named_place
 
 __all__ = [
     "DelayedScaling",
@@ -21,44 +21,6 @@ __all__ = [
     "reuse_weights",
     "update_scales",
 ]
-
-
-def _dtype(name: str) -> Any:
-    if not hasattr(paddle, name):
-        raise NotImplementedError(f"Paddle {paddle.__version__} has no {name}; FP8 needs Paddle 3")
-    return getattr(paddle, name)
-
-
-class _Backend(fp8.Backend):
-    fw = FRAMEWORK
-    module = paddle.nn.Layer
-    linear = paddle.nn.Linear
-    input_axis = 0
-    broadcasts_buffers = False
-    moves_host_inputs = True
-
-    def named_modules(self, model: Any) -> Iterable[tuple[str, Any]]:
-        return model.named_sublayers(include_self=True)
-
-    def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
-        return tensor.view(_dtype(dtype))
-
-    def autocast_dtype(self, device: Any) -> str | None:
-        return autocast_dtype()
-
-    def without_autocast(self, device: Any) -> Any:
-        return FRAMEWORK.working_on(device)
-
-    def matmul(self, a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:
-        return paddle.matmul(a, b, transpose_a, transpose_b)
-
-    def fp8_matmul(self, a: Quantized, b: Quantized) -> Tensor:
-        # The kernel takes its scale from the host, which would have to wait for ours. So it runs
-        # unscaled, into bfloat16, which has the range for that.
-        product = paddle.linalg.fp8_fp8_half_gemm_fused(
-            a.data, b.data, transpose_y=True, output_dtype="bfloat16"
-        )
-        return product.astype("float32") / a.scale / b.scale
 
 
 _BACKEND = _Backend()
@@ -91,23 +53,6 @@ class Quantizer(fp8.Quantizer, paddle.nn.Layer):
         paddle.nn.Layer._apply(self, func, device, None, *others, **keywords)
 
 
-class _Product(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, layer: "Linear", x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        wanted = tuple(t is not None and not t.stop_gradient for t in (x, weight, bias))
-        y, saved, ctx.trace = layer._forward(x, weight, bias, wanted)
-        ctx.has_bias, ctx.has_saved = bias is not None, bool(saved)
-        if saved:
-            ctx.save_for_backward(*saved)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        fp8_linear.refuse_second_derivative(paddle.is_grad_enabled())
-        grads = fp8_linear.backward(ctx.trace, ctx.saved_tensor() if ctx.has_saved else [], grad)
-        return tuple(grads if ctx.has_bias else grads[:2])
-
-
 class Linear(fp8_linear.Linear, paddle.nn.Linear):
     """`paddle.nn.Linear` with FP8 inputs, weights and gradients.
 
@@ -136,8 +81,11 @@ class Linear(fp8_linear.Linear, paddle.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if not paddle.in_dynamic_mode():
-            raise RuntimeError("fp8.Linear runs in dynamic mode only, not in a static program")
-        return self._run(_Product.apply, input)
+            raise RuntimeError(
+                "fp8.Linear runs in dynamic mode only, and not in a static program such as that of "
+                "to_static(full_graph=True) or jit.save; use to_static(full_graph=False)"
+            )
+        return self._run(input)
 
 
 # So that to_static breaks its graph here, where Paddle is new enough to be told.
@@ -146,13 +94,19 @@ if hasattr(getattr(paddle.jit, "marker", None), "force_dynamic"):
 
 
 def convert(
-    model: paddle.nn.Layer, recipe: DelayedScaling | None = None, filter: fp8_linear.Filter = None
+    model: paddle.nn.Layer,
+    recipe: DelayedScaling | None = None,
+    filter: fp8_linear.Filter = None,
+    *,
+    min_width: int | None = None,
 ) -> paddle.nn.Layer:
     """Turns each `paddle.nn.Linear` for which `filter(name, layer)` holds into ours, in place.
 
-    Parameters, their names and hooks stay. Subclasses of Linear are left alone. Returns the model.
+    Parameters, their names and hooks stay. Subclasses of Linear are left alone. `min_width` also
+    leaves out layers that cannot gain: those whose two feature counts have a smaller harmonic mean,
+    or are not multiples of 16. Returns the model.
     """
-    fp8_linear.convert(Linear, model, recipe, filter)
+    fp8_linear.convert(Linear, model, recipe, filter, min_width)
     return model
 
 

@@ -1,6 +1,6 @@
 """FP8 delayed scaling for PyTorch. See docs/fp8.md."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,7 +11,10 @@ from torch import Tensor
 
 from twinstep.core.fp8 import linear as fp8_linear
 from twinstep.core.fp8 import quantizer as fp8
-from twinstep.core.fp8.quantizer import DelayedScaling, Quantized
+from twinstep.core.fp8.passes import Call
+from twinstep.core.fp8.plan import make_plan
+from twinstep.core.fp8.quantizer import Cells, DelayedScaling, Quantized
+from twinstep.torch.fp8.backend import TorchBackend as _Backend  # Pickles use this name.
 
 __all__ = [
     "DelayedScaling",
@@ -22,35 +25,6 @@ __all__ = [
     "reuse_weights",
     "update_scales",
 ]
-
-
-class _Backend(fp8.Backend):
-    fw = FRAMEWORK
-    module = torch.nn.Module
-    linear = torch.nn.Linear
-    input_axis = 1
-    broadcasts_buffers = True
-
-    def named_modules(self, model: Any) -> Iterable[tuple[str, Any]]:
-        return model.named_modules()
-
-    def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
-        return tensor.view(getattr(torch, dtype))
-
-    def autocast_dtype(self, device: Any) -> str | None:
-        if not torch.is_autocast_enabled(device.type):
-            return None
-        return self.fw.dtype_name(torch.get_autocast_dtype(device.type))
-
-    def without_autocast(self, device: Any) -> Any:
-        return torch.autocast(device.type, enabled=False)
-
-    def matmul(self, a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:
-        return (a.t() if transpose_a else a) @ (b.t() if transpose_b else b)
-
-    def fp8_matmul(self, a: Quantized, b: Quantized) -> Tensor:
-        inverses = torch.reciprocal(a.scale), torch.reciprocal(b.scale)
-        return torch._scaled_mm(a.data, torch.t(b.data), *inverses, out_dtype=torch.float32)
 
 
 _BACKEND = _Backend()
@@ -78,12 +52,21 @@ class Quantizer(fp8.Quantizer, torch.nn.Module):
         torch.nn.Module.__init__(self)
         with torch.inference_mode(False):
             self._set_up(recipe, fp8_format, device)
+        self._place_spare()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        torch.nn.Module.__setstate__(self, state)
+        self._place_spare()
+
+    def _place_spare(self) -> None:
+        """A compiled graph cannot make one, and its CUDA graph writes only to fixed addresses."""
+        torch._dynamo.mark_static_address(self._spare(self.scale.device), guard=False)
 
     def reset_parameters(self) -> None:
         """Forgets the history and the scale."""
         self.scale.fill_(1)
         self.amax_history.zero_()
-        self._spares = {}
+        self._state_was_loaded()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Quantizer":
         """The state follows the model to another device, but never to another dtype."""
@@ -93,6 +76,7 @@ class Quantizer(fp8.Quantizer, torch.nn.Module):
             self._buffers[name] = new if new.dtype == old.dtype else old.to(new.device)
         if was_meta:
             self.reset_parameters()
+        self._place_spare()
         return self
 
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
@@ -100,21 +84,21 @@ class Quantizer(fp8.Quantizer, torch.nn.Module):
         self._state_was_loaded()
 
     def _state_was_loaded(self) -> None:
-        for spare in self._spares.values():
-            self._backend.fw.clear(spare)
+        self._place_spare()
+        self._backend.fw.clear(self._spare(self.scale.device))
 
 
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, layer: "Linear", x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        y, saved, ctx.trace = layer._forward(x, weight, bias, ctx.needs_input_grad[1:])
-        ctx.save_for_backward(*saved)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        fp8_linear.refuse_second_derivative(torch.is_grad_enabled())
-        return None, *fp8_linear.backward(ctx.trace, ctx.saved_tensors, grad)
+@torch.compiler.allow_in_graph
+def _traced_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, grad_format: str, state: list[list[Any]]
+) -> Tensor:
+    """`torch.compile` runs this on fake tensors and records its operators, without reading it."""
+    plan = make_plan(_BACKEND, x, weight, bias, grad_format)
+    with_spares = _BACKEND.needs_spares()
+    cells = [
+        Cells(scale, history, spare if with_spares else None) for scale, history, spare in state
+    ]
+    return Call(plan, cells, {}, None).run(x, weight, bias)
 
 
 class Linear(fp8_linear.Linear, torch.nn.Linear):
@@ -144,19 +128,31 @@ class Linear(fp8_linear.Linear, torch.nn.Linear):
         self._set_up(recipe)
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():  # `reuse_weights` and `matmuls` live in Python
-            return torch.compiler.disable(self._run)(_Product.apply, input)
-        return self._run(_Product.apply, input)
+        if not torch.compiler.is_compiling():
+            return self._run(input)
+        state = []
+        for quantizer in self._quantizers():
+            scale, history, _ = quantizer._cells(self.training, with_spare=False)
+            shared = history is not None and quantizer.recipe.reduce_amax
+            # There is none only after FSDP has moved the buffers, and FSDP overwrites no history.
+            state.append([scale, history, quantizer._spares.get(scale.device) if shared else None])
+        return _traced_linear(input, self.weight, self.bias, self.grad_quantizer.format, state)
 
 
 def convert(
-    model: torch.nn.Module, recipe: DelayedScaling | None = None, filter: fp8_linear.Filter = None
+    model: torch.nn.Module,
+    recipe: DelayedScaling | None = None,
+    filter: fp8_linear.Filter = None,
+    *,
+    min_width: int | None = None,
 ) -> torch.nn.Module:
     """Turns each `torch.nn.Linear` for which `filter(name, layer)` holds into ours, in place.
 
-    Parameters, their names and hooks stay. Subclasses of Linear are left alone. Returns the model.
+    Parameters, their names and hooks stay. Subclasses of Linear are left alone. `min_width` also
+    leaves out layers that cannot gain: those whose two feature counts have a smaller harmonic mean,
+    or are not multiples of 16. Returns the model.
     """
-    fp8_linear.convert(Linear, model, recipe, filter)
+    fp8_linear.convert(Linear, model, recipe, filter, min_width)
     return model
 
 
