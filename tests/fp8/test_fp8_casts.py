@@ -1,5 +1,7 @@
 """The FP8 casts, against ml_dtypes and the NumPy specification."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,7 @@ from emulated_gpu import EmulatedGpu
 from fp8_helpers import quantizer, set_trainable
 from helpers import INF, NAN, array, assert_same_bits, normal, values
 from twinstep.tools import reference
-from twinstep.tools.check.fp8_scenario import FP8_CONFORMANCE, codes_of
+from twinstep.tools.check.fp8_scenario import FP8_CONFORMANCE, codes_of, every_value
 from twinstep.tools.check.scenario import first_difference
 from twinstep.tools.reference import fp8 as fp8_reference
 
@@ -17,15 +19,6 @@ ml_dtypes = pytest.importorskip("ml_dtypes")
 FORMATS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 LARGEST = {"e4m3": 448, "e5m2": 57344}
 DTYPES = ["float32", "bfloat16", "float16"]
-
-
-def every_value(dtype):
-    """For float32: every upper half, with the lower halves that decide a rounding."""
-    halves = np.arange(2**16, dtype=np.uint16)
-    if dtype != "float32":
-        return halves.view(reference.DTYPES[dtype])
-    lower = np.array([0, 1, 0x8000, 0xFFFF], np.uint32)
-    return (halves.astype(np.uint32)[:, None] << 16 | lower).ravel().view(np.float32)
 
 
 @np.errstate(all="ignore")
@@ -69,7 +62,7 @@ def test_conformance(d, title):
 @pytest.mark.parametrize("instruction_set", twinstep.instruction_sets())
 def test_instruction_sets_and_threads(cpu, instruction_set):
     twinstep.set_instruction_set(instruction_set)
-    for threads, scenario in zip((1, 3), FP8_CONFORMANCE.values(), strict=True):
+    for threads, scenario in zip(itertools.cycle((1, 3)), FP8_CONFORMANCE.values()):
         twinstep.set_num_threads(threads)
         assert first_difference(scenario.play(cpu), scenario.expected()) is None
     for fp8_format in FORMATS:
@@ -195,11 +188,18 @@ def test_opcheck(torch_cpu):
     def floats(*shape):
         return torch.rand(shape) + 1
 
-    recipes = torch.tensor([[0, 0, 0], [1, 2, 1]])
+    recipes, turned = torch.tensor([[0, 0, 0], [1, 2, 1]]), torch.zeros(16, 16, dtype=torch.uint8)
     for op, arguments in [
         (ops.fp8_quantize, (floats(), codes, floats(5), floats(), floats(3), floats(1), 0)),
         (ops.fp8_quantize, (floats(), codes, floats(5), floats(), None, None, 1)),
         (ops.fp8_dequantize, (floats(5), codes, floats(), 1)),
+        (
+            ops.fp8_cast_operand,
+            (floats(), None, turned, floats(5, 16), floats(), floats(3), None, 0),
+        ),
+        (ops.fp8_cast_operand, (floats(), codes, None, floats(5), floats(), None, floats(1), 1)),
+        (ops.fp8_widen, (floats(5), codes, 1)),
+        (ops.fp8_finish, (floats(2, 3), floats(2, 3), floats(), floats(), floats(3))),
         (ops.fp8_collect, (floats(2), [floats(3), floats(1)], [floats(1), floats(1)])),
         (ops.fp8_update, (floats(1), [floats(3), floats(1)], [floats(), floats()], recipes, 1)),
     ]:

@@ -7,6 +7,7 @@ import pytest
 
 from fp8_helpers import (
     GRAD,
+    MAY_LACK_A_KERNEL,
     X,
     clear_grads,
     linear,
@@ -20,13 +21,13 @@ from helpers import (
     INF,
     NAN,
     assert_same_bits,
-    need_paddle,
     normal,
     relative_error,
 )
-from twinstep.core.fp8 import linear as fp8_linear
 from twinstep.tools import reference
 from twinstep.tools.reference import fp8 as fp8_reference
+
+pytestmark = MAY_LACK_A_KERNEL
 
 
 def round_trip(spec, x):
@@ -34,7 +35,7 @@ def round_trip(spec, x):
 
 
 @pytest.mark.parametrize("fp8_format", ["hybrid", "e4m3"])
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(16, 32, 48), (5, 7, 7)])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(16, 32, 48), (21, 48, 16), (5, 7, 7)])
 def test_three_steps_against_the_specification(d, rows, inputs, outputs, fp8_format):
     layer = linear(d, inputs, outputs, fp8_format=fp8_format)
     weight, bias = turn(d, d.numpy(layer.weight)), d.numpy(layer.bias)
@@ -50,7 +51,9 @@ def test_three_steps_against_the_specification(d, rows, inputs, outputs, fp8_for
         ]
         x8, w8, g8 = map(round_trip, specs.values(), (x, weight, grad))
         expected = [x8 @ w8.T + bias, g8 @ w8, g8.T @ x8, grad.sum(0)]
-        rounded_to_bfloat16 = (d.name, d.device) == ("paddle", "cuda")
+        rounded_to_bfloat16 = d.device == "cuda" and (
+            d.name == "paddle" or "dequantized" in layer.matmuls.values()
+        )
         for a, e in zip(got, expected, strict=True):
             assert a.shape == e.shape
             assert relative_error([a], [e]) < (
@@ -69,31 +72,8 @@ def test_the_user_sees_which_matmul_ran(cpu):
     assert layer.matmuls == {}
     run(cpu, layer, X[:5], GRAD[:5])
     run(cpu, odd, X[:, :31], GRAD)
-    assert layer.matmuls == {"output": native, "input_grad": native, "weight_grad": "dequantized"}
+    assert layer.matmuls == dict.fromkeys(("output", "input_grad", "weight_grad"), native)
     assert set(odd.matmuls.values()) == {"dequantized"}
-
-
-@pytest.mark.parametrize("kernel_is_right", [True, False])
-def test_paddles_kernel_is_used_only_if_it_is_right(paddle_cpu, monkeypatch, kernel_is_right):
-    """Paddle has the kernel on GPUs only, so this stands in for it."""
-    d = paddle_cpu
-
-    def gemm(x, y, transpose_y, output_dtype):
-        product = d.lib.matmul(x.astype("float32"), y.astype("float32"), transpose_y=transpose_y)
-        return (product if kernel_is_right else product * 2).astype(output_dtype)
-
-    def results():
-        layer = linear(d)
-        run(d, layer, X, GRAD)
-        d.ts.fp8.update_scales(layer)
-        return [*run(d, layer, X, GRAD), d.numpy(layer.weight.grad)], set(layer.matmuls.values())
-
-    expected, _ = results()
-    monkeypatch.setattr(fp8_linear, "_has_kernel", {})
-    monkeypatch.setattr(d.lib.linalg, "fp8_fp8_half_gemm_fused", gemm)
-    got, used = results()
-    assert used == {"fp8" if kernel_is_right else "dequantized"}
-    assert all(relative_error([a], [e]) < 4e-3 for a, e in zip(got, expected, strict=True))
 
 
 def test_only_fp8_tensors_and_their_scales_are_saved(cpu):
@@ -102,7 +82,8 @@ def test_only_fp8_tensors_and_their_scales_are_saved(cpu):
     with autograd.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         layer(set_trainable(cpu.tensor(X)))
     kinds = [(cpu.fw.dtype(t), cpu.fw.numel(t)) for t in saved]
-    assert kinds == [("float8_e4m3fn", 512), ("float32", 1)] * 2
+    codes = "float8_e4m3fn" if cpu.name == "torch" else "uint8"
+    assert kinds == [(codes, 512), ("float32", 1)] * 2
 
 
 @pytest.mark.parametrize("shape", [(32,), (2, 8, 32), (0, 32), (2, 0, 32)])
@@ -158,11 +139,10 @@ def test_the_constructor_takes_the_stock_arguments(cpu):
 
 
 def test_eval_mode_and_an_expert_without_rows_record_nothing(d):
-    need_paddle(d, (3, 0), "matmul refuses a matrix without rows")
     layer = linear(d)
     before = state(d, layer)
     run(d, layer, X[:0], GRAD[:0])
-    assert not d.numpy(layer.weight.grad).any()
+    assert not d.numpy(layer.weight.grad).any() and not d.numpy(layer.bias.grad).any()
     layer.eval()
     y = layer(d.tensor(X))
     layer.train()
@@ -272,7 +252,7 @@ def test_to_static_and_lazy_weights(paddle_cpu):
     plain, traced = mlp(d), mlp(d)
     got = run(d, paddle.jit.to_static(traced, full_graph=False), X[:, :16], GRAD)
     assert_same_bits([got, state(d, traced)], [run(d, plain, X[:, :16], GRAD), state(d, plain)])
-    with pytest.raises(RuntimeError, match="dynamic mode only"):
+    with pytest.raises(RuntimeError, match=r"dynamic mode only.*to_static\(full_graph=True\)"):
         paddle.jit.to_static(mlp(d), full_graph=True)(d.tensor(X[:, :16]))
     with paddle.LazyGuard():
         late = d.ts.fp8.Linear(4, 4)
@@ -288,6 +268,7 @@ def test_a_second_derivative_is_refused(cpu):
 
 def test_bad_inputs_record_nothing(cpu):
     layer = linear(cpu)
+    run(cpu, layer, X, GRAD)  # so that its checks are behind it
     before = state(cpu, layer)
     for x, error, message in [
         (X.astype(np.float64), TypeError, "input has dtype float64"),

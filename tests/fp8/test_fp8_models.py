@@ -4,12 +4,14 @@ import contextlib
 import copy
 import functools
 import re
+import runpy
 
 import numpy as np
 import pytest
 
 from fp8_helpers import (
     GRAD,
+    MAY_LACK_A_KERNEL,
     X,
     amax,
     linear,
@@ -30,6 +32,8 @@ from helpers import (
     values,
 )
 
+pytestmark = MAY_LACK_A_KERNEL
+
 
 def test_every_forward_sees_the_current_weight(d):
     layer = linear(d, bias=False)
@@ -47,7 +51,7 @@ def test_reuse_quantizes_each_weight_once_and_changes_no_result(cpu, gpu):
             with block(layer):
                 outputs += [run(cpu, layer, X * size, GRAD) for size in (8, 1, 2)]
             cpu.ts.fp8.update_scales(layer)
-        casts = [launch.kernel for launch in gpu.launches()].count("quantize")
+        casts = sum(launch.kernel in ("quantize", "transpose") for launch in gpu.launches())
         return [outputs, cpu.numpy(layer.weight.grad), state(cpu, layer)], casts
 
     (plain, many), (reused, few) = steps(contextlib.nullcontext), steps(cpu.ts.fp8.reuse_weights)
@@ -131,6 +135,15 @@ def test_convert_keeps_parameters_names_hooks_and_mode(cpu):
     assert shared.input_quantizer is quantizer and quantizer.training
 
 
+def test_convert_leaves_out_layers_that_cannot_gain(cpu):
+    shapes = {(64, 64): True, (48, 96): True, (48, 80): False, (16, 4096): False, (100, 128): False}
+    model = cpu.lib.nn.Sequential(*(stock_linear(cpu, *shape) for shape in shapes))
+    with pytest.raises(ValueError, match="min_width"):
+        cpu.ts.fp8.convert(model, min_width=-1)
+    cpu.ts.fp8.convert(model, min_width=64)
+    assert [isinstance(layer, cpu.ts.fp8.Linear) for layer in model] == list(shapes.values())
+
+
 def test_convert_refuses_before_it_changes_anything(cpu):
     d = cpu
     model = d.lib.nn.Sequential(stock_linear(d), stock_linear(d).to(dtype=d.lib.float64))
@@ -179,3 +192,15 @@ def test_the_mixture_of_experts_is_within_2_points_of_float32(cpu):
     output = run_python(ROOT / "examples" / "fp8_moe.py", "--framework", cpu.name).stdout
     plain, in_fp8, idle, history = map(float, re.findall(r"(?<= )[\d.]+", output))
     assert plain > 90 and abs(in_fp8 - plain) < 2 and idle > history
+
+
+def test_a_transformers_loss_on_real_text_follows_that_of_bfloat16(torch_cpu):
+    train = runpy.run_path(str(ROOT / "examples" / "fp8_transformer.py"))["train"]
+    threads = torch_cpu.lib.get_num_threads()
+    torch_cpu.lib.set_num_threads(1)
+    try:
+        plain, in_fp8 = (train("torch", recipe, steps=60) for recipe in (None, "hybrid"))
+    finally:
+        torch_cpu.lib.set_num_threads(threads)
+    assert plain != in_fp8 and np.mean(plain[-20:]) < 0.6 * plain[0]
+    assert np.mean(in_fp8[-20:]) == pytest.approx(np.mean(plain[-20:]), rel=0.01)

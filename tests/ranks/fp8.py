@@ -1,7 +1,8 @@
 """FP8 scales over two ranks."""
 
 from fp8_helpers import amax, linear, quantizer, run, state
-from helpers import INF, NAN, assert_same_bits, normal, values
+from helpers import INF, NAN, assert_same_bits, normal, relative_error, values
+from ranks.torch_engines import mesh, whole
 
 
 def case_one_all_reduce_covers_all(w):
@@ -35,9 +36,32 @@ def case_a_group_reduces_among_its_own(w):
 
 def case_data_parallel_equals_one_process(w):
     """torch's wrapper overwrites rank 1's buffers after its first, largest micro-batch."""
+    lib = w.d.lib
+    wrap = lib.nn.parallel.DistributedDataParallel if w.d.name == "torch" else lib.DataParallel
+    check_as_one_process(w, wrap)
+
+
+def case_compiled_ddp_and_fsdp2_equal_one_process(w):
+    if w.d.name != "torch":
+        return
+    from torch.distributed.fsdp import fully_shard
+    from torch.nn import Sequential
+    from torch.nn.parallel import DistributedDataParallel
+
+    def compiled(layer):
+        layer.compile(fullgraph=True, backend="aot_eager")
+        return layer
+
+    check_as_one_process(w, lambda layer: DistributedDataParallel(compiled(layer)))
+    for prepare in (lambda layer: layer, compiled):
+        check_as_one_process(
+            w, lambda layer, inner=prepare: fully_shard(Sequential(inner(layer)), mesh=mesh((2,)))
+        )
+
+
+def check_as_one_process(w, wrap):
     d, rank = w.d, w.rank
     layer, alone = linear(d), linear(d, reduce_amax=False)
-    wrap = d.lib.nn.parallel.DistributedDataParallel if d.name == "torch" else d.lib.DataParallel
     model, grad = wrap(layer), normal((16, 16))
     for size in (50, 3):
         batches = [
@@ -51,3 +75,5 @@ def case_data_parallel_equals_one_process(w):
         d.ts.fp8.update_scales([model, alone])
         assert values(d, layer.input_quantizer.amax_history)[-1] == amax(batches[1][0])
         assert_same_bits(state(d, layer), state(d, alone))
+        mean = d.numpy(alone.weight.grad) / 2
+        assert relative_error([d.numpy(whole(layer.weight.grad))], [mean]) < 1e-6

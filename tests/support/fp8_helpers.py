@@ -1,10 +1,13 @@
 """Drives the FP8 layers of either framework from NumPy. Weights are [outputs, inputs] here."""
 
 import numpy as np
+import pytest
 
 from helpers import array, normal
 
 X, GRAD = normal((16, 32), 1, 2), normal((16, 16), 2, 0.01)
+# On a GPU, a product without an FP8 kernel warns.
+MAY_LACK_A_KERNEL = pytest.mark.filterwarnings("ignore:fp8.Linear multiplies in")
 
 
 def quantizer(d, fp8_format="e4m3", scale=None, **recipe):

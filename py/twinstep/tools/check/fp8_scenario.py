@@ -1,24 +1,27 @@
-"""A run of many quantizers, played by a framework or by the specification."""
+"""Runs of the FP8 operators, played by a framework or by the specification."""
 
 import functools
 import hashlib
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from twinstep import _core
 from twinstep.tools import reference
 from twinstep.tools.check.scenario import Log
 from twinstep.tools.drivers import Driver
 from twinstep.tools.reference import fp8 as fp8_reference
 
+_KINDS = list(itertools.product(("e4m3", "e5m2"), ("float32", "bfloat16", "float16")))
 # Format, input dtype, history length, margin and algorithm.
 _QUANTIZERS: list[tuple[Any, ...]] = [
     (fp8_format, dtype, *rule)
     for (fp8_format, dtype), rule in zip(
-        itertools.product(("e4m3", "e5m2"), ("float32", "bfloat16", "float16")),
+        _KINDS,
         [
             *((4, 0, "max"), (1, 0, "max"), (300, 1, "max")),
             *((2, 3, "max"), (35, 0, "most_recent"), (9, 0, "max")),
@@ -39,8 +42,16 @@ def _digest(array: Any) -> bytes:
     return hashlib.sha256(values.tobytes()).digest()
 
 
+class Fp8Scenario(ABC):
+    @abstractmethod
+    def expected(self) -> Log: ...
+
+    @abstractmethod
+    def play(self, d: Driver) -> Log: ...
+
+
 @dataclass(frozen=True)
-class Fp8Scenario:
+class ManySteps(Fp8Scenario):
     """Idle steps, micro-batches, jumps in size, zeros and overflows."""
 
     steps: int
@@ -99,4 +110,116 @@ def _entry(casts: dict[str, tuple[Any, Any]], states: list[tuple[Any, Any]]) -> 
     return {name: _digest(value) for name, value in values.items()}
 
 
-FP8_CONFORMANCE = {"FP8": Fp8Scenario(40, 100), "large FP8": Fp8Scenario(2, 100_000)}
+def every_value(dtype: str) -> np.ndarray:
+    """For float32: every upper half, with the lower halves that decide a rounding."""
+    halves = np.arange(2**16, dtype=np.uint16)
+    if dtype != "float32":
+        return halves.view(reference.DTYPES[dtype])
+    lower = np.array([0, 1, 0x8000, 0xFFFF], np.uint32)
+    return (halves.astype(np.uint32)[:, None] << 16 | lower).ravel().view(np.float32)
+
+
+class Operands(Fp8Scenario):
+    """Casts matrices as a layer does, with and without the other orientation, and widens them."""
+
+    @abstractmethod
+    def _matrices(self) -> Iterator[tuple[str, np.ndarray, float]]:
+        """Each with a format and a scale."""
+
+    @functools.cache  # noqa: B019
+    def expected(self) -> Log:
+        log = []
+        for fp8_format, x, scale in self._matrices():
+            q = fp8_reference.Quantizer(fp8_format, 1)
+            q.scale = np.float32(scale)
+            codes = q.quantize(x)
+            wide = fp8_reference.dequantize(codes, 1, fp8_format, "bfloat16")
+            one = [codes, np.float32(1) / q.scale, q.history]
+            log.append(self._entry([*one, fp8_reference.transposed(codes), *one, wide]))
+        return log
+
+    def play(self, d: Driver) -> Log:
+        log = []
+        for fp8_format, x, scale in self._matrices():
+            number, inputs = (_core.FP8_FORMATS[fp8_format],), (d.tensor(x), d.tensor(scale))
+            turned = d.tensor(fp8_reference.transposed(np.ones(x.shape, np.uint8)) + 1)
+            results = []
+            for transposed in (None, turned):
+                codes = d.tensor(np.ones(x.shape, np.uint8))
+                inverse, history = d.tensor(0.0), d.tensor([0.0])
+                tensors = (inverse, codes, transposed, *inputs, history, None)
+                d.fw.run("fp8_cast_operand", d.place(), tensors, number)
+                results += [t for t in (transposed, codes, inverse, history) if t is not None]
+            wide = d.fw.empty(x.shape, "bfloat16", d.place())
+            d.fw.run("fp8_widen", d.place(), (wide, codes), number)
+            log.append(self._entry([d.numpy(t) for t in (*results, wide)]))
+        return log
+
+    @staticmethod
+    def _entry(arrays: list[Any]) -> dict[str, bytes]:
+        alone = ["the codes", "the inverse scale", "the amax"]
+        beside = [f"{name} beside transposed codes" for name in alone]
+        names = [*alone, "the transposed codes", *beside, "the widened codes"]
+        return dict(zip(names, map(_digest, arrays), strict=True))
+
+
+class EveryValue(Operands):
+    """What a GPU's own conversion does to each 16-bit value can be seen only on that GPU."""
+
+    def _matrices(self) -> Iterator[tuple[str, np.ndarray, float]]:
+        for (fp8_format, dtype), scale in itertools.product(_KINDS, (1.0, 0.3)):
+            yield fp8_format, every_value(dtype).reshape(256, -1), scale
+
+
+class Shapes(Operands):
+    """Matrices that end inside a block, with an overflow here and there."""
+
+    def _matrices(self) -> Iterator[tuple[str, np.ndarray, float]]:
+        random = np.random.default_rng(0)
+        shapes = [(1, 16), (23, 48), (128, 128), (201, 272)]
+        for (fp8_format, dtype), shape in itertools.product(_KINDS, shapes):
+            x = random.normal(0, 10, shape)
+            x.flat[random.integers(x.size)] = random.choice([np.inf, -np.inf, np.nan, 500, -900])
+            yield fp8_format, reference.narrow(x, dtype), 10 ** random.uniform(-2, 3)
+
+
+class Products(Fp8Scenario):
+    """Takes the scales out of products, for each dtype of product, bias and result."""
+
+    _SCALES = 0.3, 0.007
+
+    def _cases(self) -> Iterator[tuple[np.ndarray, np.ndarray | None, str]]:
+        random, dtypes = np.random.default_rng(0), ("float32", "bfloat16", "float16")
+        shapes = [(3, 1), (700, 7), (37, 136), (2, 4101)]
+        for shape, wide, dtype, bias in itertools.product(
+            shapes, dtypes[:2], dtypes, (None, *dtypes)
+        ):
+            product = random.normal(0, 1000, shape)
+            product.flat[random.integers(product.size)] = random.choice([np.inf, np.nan, 1e9, -0.0])
+            added = reference.narrow(random.normal(0, 1, shape[1]), bias) if bias else None
+            yield reference.narrow(product, wide), added, dtype
+
+    @functools.cache  # noqa: B019
+    def expected(self) -> Log:
+        return [
+            {"the result": _digest(fp8_reference.finish(product, *self._SCALES, bias, dtype))}
+            for product, bias, dtype in self._cases()
+        ]
+
+    def play(self, d: Driver) -> Log:
+        log, scales = [], [d.tensor(scale) for scale in self._SCALES]
+        for product, bias, dtype in self._cases():
+            result = d.fw.empty(product.shape, dtype, d.place())
+            tensors = (result, d.tensor(product), *scales, None if bias is None else d.tensor(bias))
+            d.fw.run("fp8_finish", d.place(), tensors, ())
+            log.append({"the result": _digest(d.numpy(result))})
+        return log
+
+
+FP8_CONFORMANCE: dict[str, Fp8Scenario] = {
+    "FP8": ManySteps(40, 100),
+    "large FP8": ManySteps(2, 100_000),
+    "every value in FP8": EveryValue(),
+    "FP8 matrices": Shapes(),
+    "FP8 products": Products(),
+}

@@ -43,6 +43,18 @@ def dequantize(codes: Array, scale: float, fp8_format: str, dtype: str = "float3
     return narrow(np.concatenate([table, -table])[codes] / np.float32(scale), dtype)
 
 
+def transposed(codes: Array) -> Array:
+    """The other orientation of a matrix, whose rows are first padded to a multiple of 16."""
+    return np.ascontiguousarray(np.pad(codes, ((0, -len(codes) % 16), (0, 0))).T)
+
+
+@np.errstate(all="ignore")
+def finish(product: Array, left: float, right: float, bias: Array | None, dtype: str) -> Array:
+    """A product of codes, times the inverse scales of its two sides."""
+    values = widen(product) * np.float32(left) * np.float32(right)
+    return narrow(values if bias is None else values + widen(bias), dtype)
+
+
 class Quantizer:
     """`history[0]` is the amax since the last update. The others follow, from the oldest on."""
 

@@ -14,7 +14,7 @@ from twinstep.core.fp8.quantizer import DTYPES
 from twinstep.torch.framework import FRAMEWORK
 
 _DTYPES = {name: getattr(torch, STORAGE.get(name, name)) for name in (*DTYPES, *STORAGE)}
-_without_autocast = torch._C._DisableAutocast  # in a tenth of the time of torch.autocast
+_without_autocast = torch._C._DisableAutocast  # several times faster than torch.autocast
 
 
 class _Product(torch.autograd.Function):

@@ -1,36 +1,17 @@
-"""The two FP8 comparisons of the benchmark: ours beside the same work in framework operations."""
+"""A quantizer's cast and update, beside the same work in framework operations."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-import twinstep
-from twinstep.tools.bench.contenders import Step
-from twinstep.tools.bench.timing import (
-    Options,
-    Table,
-    race,
-    relate_to_ours,
-    relative_error,
-    time_step,
-)
+from twinstep.tools.bench.fp8_contenders.entrant import Entrant
 from twinstep.tools.drivers import Driver, Tensor
 from twinstep.tools.reference import fp8 as fp8_reference
 
 VALUES, QUANTIZERS, HISTORY = 1 << 24, 1000, 1024
 _LARGEST = 448.0
-
-
-@dataclass(frozen=True)
-class Entrant:
-    name: str
-    driver: Driver
-    step: Step
-    outcome: Callable[[], np.ndarray]
-    prepare: Step = lambda: None  # before each step, and not timed
 
 
 def quantize(d: Driver) -> Iterator[Entrant]:
@@ -84,24 +65,3 @@ def update(d: Driver) -> Iterator[Entrant]:
 
     yield entrant(f"twinstep.{d.name}", fp8.update_scales)
     yield entrant(f"a loop of {d.name} operations", partial(_update_loop, d))
-
-
-def tables(drivers: list[Driver], options: Options) -> Iterator[Table]:
-    twinstep.set_num_threads(options.threads)
-    for subject, enter in (
-        (f"quantize {VALUES >> 20}M values, with amax", quantize),
-        (f"update {QUANTIZERS} quantizers, history {HISTORY}", update),
-    ):
-        entrants = [entrant for d in drivers for entrant in enter(d)]
-        timers = [
-            (e.name, partial(time_step, e.driver, e.step, e.prepare, options.warm))
-            for e in entrants
-        ]
-        for _, timer in timers * 2:
-            timer()
-        results = race(subject, timers, options.rounds or 11)
-        outcomes = [entrant.outcome() for entrant in entrants]
-        for result, entrant, outcome in zip(results, entrants, outcomes, strict=True):
-            result.framework = entrant.driver.name
-            result.error = relative_error(outcome, outcomes[0])
-        yield Table("fp8", subject, relate_to_ours(results))
