@@ -123,7 +123,7 @@ class Call:
                 first, second = (g8, x8) if backend.input_axis == 1 else (x8, g8)
                 grads[1] = self._product("weight_grad", first, _ROWS, second, _ROWS)
             if for_bias:  # as the stock layer finds it
-                grads[2] = fw.convert(grad.sum(0, dtype=grad.dtype), plan.grad_dtypes[2], None)
+                grads[2] = fw.convert(backend.sum_rows(grad), plan.grad_dtypes[2], None)
         return grads
 
     def _zeros(self) -> list[Tensor | None]:

@@ -1,6 +1,6 @@
 """PyTorch's FP8 product and autograd node, as the shared logic sees them."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -43,7 +43,7 @@ class TorchBackend(Backend):
     def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.view(getattr(torch, dtype))
 
-    def kind_of(self, tensor: Tensor) -> Hashable:
+    def kind_of(self, tensor: Tensor) -> tuple[Any, ...]:
         return type(tensor), tensor.layout, tensor.dtype, tensor.device
 
     def autocast_dtype(self, weight: Tensor) -> str | None:
@@ -82,7 +82,7 @@ class TorchBackend(Backend):
         # Fast accumulation keeps fewer bits of the running sum, which gradients cannot spare.
         with _without_autocast():  # which the CPU's kernel would follow
             product = torch._scaled_mm(
-                *(a.codes, b.codes.t(), a.inverse_scale, b.inverse_scale, inside),
+                *(a.codes, torch.t(b.codes), a.inverse_scale, b.inverse_scale, inside),
                 out_dtype=out,
                 use_fast_accum=is_forward,
             )
