@@ -21,6 +21,7 @@ from helpers import (
     INF,
     NAN,
     assert_same_bits,
+    need_paddle,
     normal,
     relative_error,
 )
@@ -139,6 +140,7 @@ def test_the_constructor_takes_the_stock_arguments(cpu):
 
 
 def test_eval_mode_and_an_expert_without_rows_record_nothing(d):
+    need_paddle(d, (3, 0), "a tensor without rows gets no gradient")
     layer = linear(d)
     before = state(d, layer)
     run(d, layer, X[:0], GRAD[:0])

@@ -289,7 +289,9 @@ extern "C" void use_cpu_kernels() {
       if (key.layout() == phi::DataLayout::STRIDED) continue;  // it only makes a view
       const auto same = kernels.find({Backend::CPU, key.layout(), key.dtype()});
       const auto wide = kernels.find({Backend::CPU, key.layout(), DataType::FLOAT32});
-      if (same != kernels.end()) {
+      // A GPU adds up 16-bit values in float32, and the CPU's own kernel does not.
+      const bool sums_16_bit = name == "sum" && is_16_bit(key.dtype());
+      if (same != kernels.end() && !sums_16_bit) {
         kernel.fn_ = same->second.fn_;
         kernel.variadic_fn_ = same->second.variadic_fn_;
       } else if (is_16_bit(key.dtype()) && wide != kernels.end() && wide->second.variadic_fn_) {

@@ -75,9 +75,8 @@ class Backend(ABC):
     def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Tensor:
         """`dtype` may also be an FP8 format, for a tensor of codes."""
 
-    def sum_rows(self, matrix: Any) -> Tensor:
-        """In the matrix's dtype, which autocast would otherwise widen."""
-        return matrix.sum(0, dtype=matrix.dtype)
+    def sum_rows(self, matrix: Tensor) -> Tensor:
+        return matrix.sum(0)
 
     @abstractmethod
     def matmul(self, a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:

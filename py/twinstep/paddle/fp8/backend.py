@@ -70,6 +70,10 @@ class PaddleBackend(Backend):
     def empty(self, shape: Sequence[int], dtype: str, device: Any) -> Tensor:
         return paddle._C_ops.empty(list(shape), _DTYPES[dtype], device)
 
+    def sum_rows(self, matrix: Tensor) -> Tensor:
+        # On a CPU, an older Paddle keeps the running sum of 16-bit values in 16 bits.
+        return (matrix if matrix.place.is_gpu_place() else matrix.astype("float32")).sum(0)
+
     def matmul(self, a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:
         return paddle._C_ops.matmul(a, b, transpose_a, transpose_b)
 
