@@ -29,14 +29,13 @@ __global__ void __launch_bounds__(kTileThreads)
   record_by_warp(cast.record, amax);
 }
 
-// Also widens, which needs no scale and so no division.
-template <class Dtype, class F>
+// Without `Scaled` it widens, which neither divides nor rounds.
+template <class Dtype, class F, bool Scaled>
 __global__ void __launch_bounds__(kTileThreads)
     dequantize_kernel(const __grid_constant__ Fp8Cast cast) {
   using L = Scalar<float>;
   constexpr int N = 16 / Dtype::bytes;
-  const bool scaled = cast.pass == Fp8Pass::kDequantize;
-  const float scale = scaled ? *cast.scale : 1;
+  const float scale = Scaled ? *cast.scale : 1;
   for_each_cast_tile(cast, [&](int64_t begin, int count) {
     const TileView values(cast.values, begin, Dtype::bytes), codes(cast.codes, begin, 1);
     for (int i = lane() * N; i < count; i += kWarp * N) {
@@ -44,8 +43,10 @@ __global__ void __launch_bounds__(kTileThreads)
       GradPacket<Dtype> out;
 #pragma unroll
       for (int k = 0; k < N; ++k) {
-        const float x = scaled ? from_fp8<L, F>(in.get(k), scale) : fp8_value<L, F>(in.get(k));
-        out.set(k, Dtype::bytes, encode<L>(x, Dtype::value));
+        const float x = Scaled ? from_fp8<L, F>(in.get(k), scale) : fp8_value<L, F>(in.get(k));
+        const bool is_top_half = !Scaled && Dtype::value == TS_BFLOAT16;
+        out.set(k, Dtype::bytes,
+                is_top_half ? bit_cast<uint32_t>(x) >> 16 : encode<L>(x, Dtype::value));
       }
       out.store(values, i, count - i);
     }
@@ -109,8 +110,9 @@ inline void launch_by_tiles(const Launcher& launcher, const Fp8Cast& cast) {
   const auto casting = [&](auto dtype, auto format) {
     using Dtype = decltype(dtype);
     using F = decltype(format);
-    return cast.pass == Fp8Pass::kQuantize ? &quantize_kernel<Dtype, F>
-                                           : &dequantize_kernel<Dtype, F>;
+    if (cast.pass == Fp8Pass::kQuantize) return &quantize_kernel<Dtype, F>;
+    return cast.pass == Fp8Pass::kWiden ? &dequantize_kernel<Dtype, F, false>
+                                        : &dequantize_kernel<Dtype, F, true>;
   };
   const auto kernel = cast.pass == Fp8Pass::kFinish ? visit_finish(cast, finishing)
                                                     : visit_fp8(cast.dtype, cast.format, casting);

@@ -16,10 +16,10 @@ from twinstep.tools.reference import fp8 as fp8_reference
 
 Shape = tuple[int, int, int]  # rows, inputs and outputs
 
-# The smaller ones show where the gain ends.
+# The smaller ones show where the gain ends, and the last takes only the host's time.
 LAYERS: dict[str, list[Shape]] = {
-    "cpu": [(512, 512, 512)],
-    "cuda": [(8192, 4096, 4096), (8192, 2048, 2048), (8192, 1024, 1024)],
+    "cpu": [(512, 512, 512), (16, 16, 16)],
+    "cuda": [(8192, 4096, 4096), (8192, 2048, 2048), (8192, 1024, 1024), (16, 16, 16)],
 }
 MATRICES = {"cpu": (4096, 4096), "cuda": (16384, 8192)}
 _TOLERANCE = 0.15  # FP8 keeps two or three bits of each value
