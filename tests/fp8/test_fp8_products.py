@@ -188,7 +188,7 @@ def test_torch_moves_4_bytes_for_each_element_and_makes_no_float32_copy(where, l
 @pytest.mark.parametrize(
     ("framework", "capability", "fp8_format", "most"),
     [("paddle", (9, 0), "e4m3", 8.05), ("paddle", (9, 0), "hybrid", 10.05)]
-    + [(framework, (8, 0), "hybrid", 12.55) for framework in ("torch", "paddle")],
+    + [(framework, (8, 0), "hybrid", 12.25) for framework in ("torch", "paddle")],
 )
 def test_the_bytes_of_the_paths_that_scale_after_the_product(
     monkeypatch, framework, capability, fp8_format, most
