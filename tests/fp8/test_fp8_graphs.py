@@ -58,7 +58,8 @@ def test_inductor_gives_the_eager_bits_even_for_two_calls_before_a_backward(torc
         return d.lib.nn.Sequential(linear(d, 16, 32, bias=False), linear(d, 32, 16, bias=False))
 
     plain, traced = make(), make()
-    compiled = torch.compile(traced, fullgraph=True)
+    # Inductor would otherwise take many seconds to try this CPU's instruction sets.
+    compiled = torch.compile(traced, fullgraph=True, options={"cpp.vec_isa_ok": False})
     got = log_of(d, traced, lambda x: compiled(compiled(x)))
     assert_same_bits(got, log_of(d, plain, lambda x: plain(plain(x))))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 from twinstep.torch.framework import FRAMEWORK  # isort: skip  (first: it explains a missing torch)
 
@@ -135,7 +135,7 @@ class Linear(fp8_linear.Linear, torch.nn.Linear):
             scale, history, _ = quantizer._cells(self.training, with_spare=False)
             shared = history is not None and quantizer.recipe.reduce_amax
             # There is none only after FSDP has moved the buffers, and FSDP overwrites no history.
-            spare = quantizer._spares.get(quantizer.scale.device) if shared else None
+            spare = quantizer._spares.get(cast(Tensor, scale).device) if shared else None
             state.append([scale, history, spare])
         return _traced_linear(input, self.weight, self.bias, self.grad_quantizer.format, state)
 
