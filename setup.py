@@ -27,9 +27,9 @@ DEVICE_FLAGS = [
     "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra",
 ]
 # On x86, GCC interleaves the independent vectors of a loop only when told to. Clang always does.
-KERNEL_FLAGS = ["-fschedule-insns", "-fsched-pressure"]
+GCC_FLAGS = ["-fschedule-insns", "-fsched-pressure"]
 # With AVX2's few registers, GCC would rebuild constants inside a loop. This makes it load them.
-AVX2_FLAGS = ["-mtune-ctrl=^inter_unit_moves_to_vec"]
+GCC_FLAGS_OF = {"avx2": ["-mtune-ctrl=^inter_unit_moves_to_vec"]}
 PORTABLE = {"portable": ["-DTS_VECTOR_BYTES=16"]}
 X86 = {
     "avx2": ["-DTS_VECTOR_BYTES=32", "-mavx2", "-mf16c"],
@@ -139,10 +139,10 @@ class BuildCore(build_ext):
             commands[name] = [*host, *defines, str(SOURCE / f"abi/{name}.cc")]
         for name in ("backend", "pool"):
             commands[name] = [*host, str(SOURCE / f"cpu/{name}.cc")]
-        scheduling = [] if "clang" in output_of(*compiler, "--version") else KERNEL_FLAGS
+        is_gcc = "clang" not in output_of(*compiler, "--version")
         for name, flags in (PORTABLE | X86 if platform.machine() == "x86_64" else PORTABLE).items():
             table = f"-DTS_KERNELS={name}_kernels"
-            tuning = scheduling + AVX2_FLAGS * (name == "avx2" and bool(scheduling))
+            tuning = GCC_FLAGS + GCC_FLAGS_OF.get(name, []) if is_gcc else []
             commands[name] = [*host, *tuning, table, *flags, str(SOURCE / "cpu/kernels.cc")]
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -9,13 +9,6 @@
 
 namespace twinstep {
 
-// Calls body(begin, end) over [0, count), in ranges of `grain`.
-template <class Body>
-void for_each_range(int64_t count, int64_t grain, int threads, Body body) {
-  parallel_for(threads, (count + grain - 1) / grain,
-               [&](int64_t task) { body(task * grain, std::min((task + 1) * grain, count)); });
-}
-
 // Floats that are not negative are ordered as their bits are. `cell` may be null.
 inline void record_amax(float* cell, float amax) {
   if (cell == nullptr || amax == 0) return;

@@ -25,4 +25,11 @@ void parallel_for(int threads, int64_t count, const Task& task) {
       &task);
 }
 
+// Calls body(begin, end) over [0, count), in ranges of `grain`.
+template <class Body>
+void for_each_range(int64_t count, int64_t grain, int threads, Body body) {
+  parallel_for(threads, (count + grain - 1) / grain,
+               [&](int64_t task) { body(task * grain, std::min((task + 1) * grain, count)); });
+}
+
 }  // namespace twinstep

@@ -124,7 +124,7 @@ def test_a_bad_file_is_named_and_changes_nothing(cpu, path):
         (b"", "truncated"),
         (b"\x80\x04pickle" * 9, "not a safetensors file"),
         (good.replace(b'"twinstep"', b'"stranger"'), "not a twinstep checkpoint"),
-        (good.replace(b'{\\"version\\": 1, \\"fr', b'{\\"version\\": 3, \\"fr'), "version 3"),
+        (good.replace(b'{\\"version\\": 1, \\"fr', b'{\\"version\\": 4, \\"fr'), "version 4"),
         (good.replace(b"framework", b"framewxrk"), "damaged"),
         (good.replace(b"/out.bias", b"/out.bibs"), r"no 'out\.bias'"),
         (good.replace(b"exp_avg_sq/out.bias", b"exp_avg_xx/out.bias"), r"out\.bias.*exp_avg_sq"),

@@ -11,7 +11,7 @@ PLAN = 7  # its place among the tensors of `step` and `adam`
 ADAM_FIELDS = _core.PLAN_FIELDS[:16]
 
 
-def recorded_calls(d, monkeypatch):
+def recorded_calls(d, monkeypatch, clip=None):
     """Each operator's tensors and numbers, as the public classes pass them."""
     calls, run = {}, d.fw.run
 
@@ -27,7 +27,7 @@ def recorded_calls(d, monkeypatch):
         d.ts.clip_grad_norm_(params, 1.0)
         scaler.unscale_(d.optimizer(params))
         scaler.update()
-        scaler.step(d.optimizer(params, grad_clip=d.ts.ClipGradByGlobalNorm(1.0)))
+        scaler.step(d.optimizer(params, grad_clip=clip or d.ts.ClipGradByGlobalNorm(1.0)))
         scaler.update()
     # The classes never call `adam`. Its plan has fewer columns, and a flag in place of `arrays`.
     tensors, numbers = calls["step"]
@@ -87,11 +87,14 @@ def test_no_wrong_tensor_crashes_an_operator_or_is_half_used(d, op, monkeypatch)
     assert_same_bits([d.numpy(t) for t in flat], before)
 
 
-@pytest.mark.parametrize("op", ["step", "adam"])
-def test_a_plan_cannot_reach_outside_the_buffers(cpu, op, monkeypatch):
-    tensors, numbers = recorded_calls(cpu, monkeypatch)[op]
+@pytest.mark.parametrize("kind", ["step", "adam", "step with tallies"])
+def test_a_plan_cannot_reach_outside_the_buffers(cpu, kind, monkeypatch):
+    op, tallies = kind.split()[0], kind.endswith("tallies")
+    clip = cpu.ts.ClipGradByAdaptiveNorm() if tallies else None
+    tensors, numbers = recorded_calls(cpu, monkeypatch, clip)[op]
     good = cpu.numpy(tensors[PLAN])
-    free = {"origin", "counted", "l1"} | ({"arrays"} if op == "adam" else set())
+    free = {"origin", "l1", "written"} | ({"arrays", "counted"} if op == "adam" else set())
+    free |= set() if tallies else {"tally_buffer", "tally_offset"}
     for name in set(ADAM_FIELDS if op == "adam" else _core.PLAN_FIELDS) - free:
         for value in (-1, 2**40, 2**63 - 1):
             plan = good.copy()
