@@ -44,8 +44,6 @@ def train(name: str, steps: int, seed: int) -> tuple[float, float, float]:
     tokens = torch.tensor(tokenizer("\n".join(dict.fromkeys(topics.values())))["input_ids"])
     rows = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, CONTEXT, CONTEXT)]
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
-    for weight in model.parameters():  # out of the mapped file, where they may be misaligned
-        weight.data = weight.data.clone()
     module, kind, options = OPTIMIZERS[name]
     make = getattr(importlib.import_module(module), kind)
     with tempfile.TemporaryDirectory() as folder:

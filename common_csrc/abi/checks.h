@@ -56,7 +56,8 @@ inline std::string shape_text(const ts_tensor& t) {
 using Dtypes = std::initializer_list<int>;
 constexpr Dtypes kFloats = {TS_FLOAT32, TS_BFLOAT16, TS_FLOAT16, TS_FLOAT64};
 
-inline void check_tensor(const ts_tensor& t, Name name, int device, Dtypes dtypes) {
+inline void check_tensor(const ts_tensor& t, Name name, int device, Dtypes dtypes,
+ bool any_address = false) {
   if (std::find(dtypes.begin(), dtypes.end(), t.dtype) == dtypes.end()) {
     std::string wanted;
     for (int dtype : dtypes)
@@ -69,7 +70,7 @@ inline void check_tensor(const ts_tensor& t, Name name, int device, Dtypes dtype
   }
   if (!t.contiguous) refuse(name, " must be dense and contiguous");
   if (t.data == nullptr) refuse(name, " has no memory of its own");
-  if (reinterpret_cast<uintptr_t>(t.data) & (size_of(t.dtype) - 1)) {
+  if (!any_address && reinterpret_cast<uintptr_t>(t.data) & (size_of(t.dtype) - 1)) {
     refuse(name, " is not aligned to its element size");
   }
 }

@@ -137,18 +137,39 @@ TS_INLINE typename L::Real join_remainder(typename L::Bits high, typename L::Bit
   return bit_cast<typename L::Real>((high & 0x7fffu) < 0x7f80u ? unwrapped : alone);
 }
 
+// On the host an array may start at any address, as a weight that is mapped from a file does.
+template <class T>
+TS_INLINE T element_at(const void* array, int64_t i) {
+#ifdef __CUDA_ARCH__
+  return static_cast<const T*>(array)[i];
+#else
+  T value;
+  memcpy(&value, static_cast<const char*>(array) + i * sizeof value, sizeof value);
+  return value;
+#endif
+}
+
+template <class T>
+TS_INLINE void set_element(void* array, int64_t i, T value) {
+#ifdef __CUDA_ARCH__
+  static_cast<T*>(array)[i] = value;
+#else
+  memcpy(static_cast<char*>(array) + i * sizeof value, &value, sizeof value);
+#endif
+}
+
 // Element `i` of an array whose element size is known at run time.
 template <class Bits>
 TS_INLINE Bits load_bits(const void* array, int64_t i, int bytes) {
-  return bytes == 2 ? static_cast<const uint16_t*>(array)[i] : static_cast<const Bits*>(array)[i];
+  return bytes == 2 ? element_at<uint16_t>(array, i) : element_at<Bits>(array, i);
 }
 
 template <class Bits>
 TS_INLINE void store_bits(void* array, int64_t i, int bytes, Bits bits) {
   if (bytes == 2) {
-    static_cast<uint16_t*>(array)[i] = static_cast<uint16_t>(bits);
+    set_element(array, i, static_cast<uint16_t>(bits));
   } else {
-    static_cast<Bits*>(array)[i] = bits;
+    set_element(array, i, bits);
   }
 }
 

@@ -88,11 +88,6 @@ class Staging:
             return tensors
         return [self._stand_in(tensor, written) for tensor in tensors]
 
-    def aligned(self, tensors: list[Tensor]) -> list[Tensor]:
-        """For tensors that will be written."""
-        fw = self._fw
-        return [t if is_aligned(fw, t) else self._copy(t, written=True) for t in tensors]
-
     def write_back(self) -> None:
         for original, copy in self.copies:
             self._fw.assign(original, copy)

@@ -52,7 +52,7 @@ class Batch:
     weights: list[Tensor]
     table: Tensor
     orders: list[tuple[int, Order]]  # the weights that are not row-major, by index in `weights`
-    staged: bool  # whether some tensor needs a contiguous or an aligned copy
+    staged: bool  # whether some tensor needs a contiguous copy
     writes_grads: bool
 
     def operands(
@@ -100,6 +100,4 @@ class Batch:
                 if not len(order) == weights[i].ndim == grads[i].ndim:
                     raise Refused("a weight or a gradient has changed its shape")
                 weights[i], grads[i] = fw.permute(weights[i], order), fw.permute(grads[i], order)
-        if self.staged:
-            weights = staging.aligned(weights)
         return staging.contiguous(weights, True), staging.contiguous(grads, self.writes_grads)

@@ -12,7 +12,7 @@ import numpy as np
 from twinstep import _core
 from twinstep._core import same_objects
 from twinstep.core.framework.base import Framework, Refused
-from twinstep.core.framework.strides import Order, address_range, identity, is_aligned, overlap
+from twinstep.core.framework.strides import Order, address_range, identity, overlap
 from twinstep.core.framework.tensors import Tensor
 from twinstep.core.gradients.find import Grads
 from twinstep.core.gradients.placement import Site, Spread
@@ -60,7 +60,7 @@ class Plan:
         self._first_with: dict[object, int] = {}  # the first position of each weight's memory
         self._tied: dict[int, int] = {}  # a position that is not stepped -> the one that is
         self._copied: list[int] = []  # weights that the operator gets a contiguous copy of
-        self.staged = False  # whether some tensor is not contiguous, or some weight not aligned
+        self.staged = False  # whether some tensor is not contiguous
         self.present: list[bool] = []
         self.batches: list[Batch] = []
 
@@ -149,7 +149,7 @@ class Plan:
         if held.order:
             self._orders[position] = held.order
         in_order = fw.permute(weight, held.order) if held.order else weight
-        if not (fw.is_contiguous(in_order) and is_aligned(fw, weight)):
+        if not fw.is_contiguous(in_order):
             self._copied.append(position)
             self.staged = True
         if not all(fw.is_contiguous(t) for t in (weight, grad) if t is not None):
