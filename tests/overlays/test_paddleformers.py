@@ -108,6 +108,38 @@ def test_an_optimizer_that_is_passed_in_resumes_exactly(tmp_path, layout, fused)
     assert_same_bits(trained("resumed", unbroken).state(), unbroken.state())
 
 
+@pytest.mark.parametrize("layout", runs.FORMATS)
+@pytest.mark.parametrize("combined", [False, True])
+def test_guards_and_combined_optimizers_resume_exactly_or_are_refused(tmp_path, layout, combined):
+    def trained(name, resume=None):
+        run = runs.Run(tmp_path / name, None, layout)
+        schedule = run.trainer.lr_scheduler = paddle.optimizer.lr.CosineAnnealingDecay(0.01, 9)
+        first, *others = run.model.parameters()
+        guards = {
+            "grad_clip": ts.ClipGradByAdaptiveNorm(0.1, ratio=1.0, warmup_steps=1),
+            "skip_spikes": ts.SpikeRule(window=4),
+        }
+        members = [
+            paddle.optimizer.Lamb(schedule, parameters=[first]),
+            ts.FusedAdamW(schedule, parameters=others),
+        ]
+        run.trainer.optimizer = (
+            ts.CombinedOptimizer(members, **guards)
+            if combined
+            else ts.FusedAdamW(schedule, parameters=[first, *others], **guards)
+        )
+        fuse(run.trainer)
+        return run.train(resume)
+
+    if combined and layout != SHARDING_IO:
+        with pytest.raises(NotImplementedError, match="only in the format sharding_io"):
+            trained("refused")
+        assert not list(tmp_path.glob("*/checkpoint*"))
+    else:
+        unbroken = trained("unbroken")
+        assert_same_bits(trained("resumed", unbroken).weights(), unbroken.weights())
+
+
 def test_a_scaler_of_the_users_and_a_second_fuse(tmp_path):
     scaler = ts.GradScaler(init_loss_scaling=8.0, hysteresis=2)
     run = runs.Run(tmp_path, {"scaler": scaler, "seed": 3}, fp16=True, **NARROW)

@@ -81,7 +81,7 @@ def reduced(step, size, dtype="float32", average=True):
         yield array(sum(given) * factor, dtype) if given else None
 
 
-def compare(w, steps=9, shared=(), rule=None, **options):
+def compare(w, steps=9, shared=(), rule=None, clip=None, **options):
     """Without a `rule` it takes DistributedFusedAdam, and with one `sharding=`."""
     d, runs, own = w.d, [], SMALL_BUCKETS | options
     first = (rule, {"sharding": d.ts.Sharding(**own)}) if rule else ("Distributed", own)
@@ -95,9 +95,8 @@ def compare(w, steps=9, shared=(), rule=None, **options):
             {"params": params[5:6], "lr_scale": 0.5},
             {"params": params[6:]},
         ]
-        optimizer = d.optimizer(
-            groups, kind, grad_clip=d.ts.ClipGradByGlobalNorm(1.0), **extra, **dict(shared)
-        )
+        own_clip = clip() if clip else d.ts.ClipGradByGlobalNorm(1.0)
+        optimizer = d.optimizer(groups, kind, grad_clip=own_clip, **extra, **dict(shared))
         runs.append((params, optimizer, d.scaler(init_scale=4.0, growth_interval=2)))
     (params, optimizer, scaler), (plain_params, plain, plain_scaler) = runs
     for step in range(steps):
@@ -113,7 +112,7 @@ def compare(w, steps=9, shared=(), rule=None, **options):
         assert_same_bits(d.numpy(optimizer.grad_norms()), d.numpy(plain.grad_norms()))
         assert_same_bits(d.numpy(optimizer.grad_norm), d.numpy(plain.grad_norm))
         assert scaler.get_scale() == plain_scaler.get_scale()
-    assert optimizer.skipped_steps.item() == 2
+    assert optimizer.skipped_steps.item() == 2 + plain.skipped_spikes.item()
     assert all(
         d.fw.address(p) % 128 == d.fw.address(b.weights) % 128
         for b in optimizer.shards._reducer.buckets
@@ -137,6 +136,18 @@ def case_without_overlap_or_averaging(w):
 
 def case_compact_state(w):
     compare(w, shared={"master_weights": "remainder", "moment_dtype": "bfloat16", "amsgrad": True})
+
+
+def case_clips_of_each_tensor_and_spikes(w):
+    ts = w.d.ts
+    compare(w, rule="AdamW", clip=lambda: ts.ClipGradByNorm(0.5))
+    optimizer = compare(
+        w,
+        steps=14,
+        clip=lambda: ts.ClipGradByAdaptiveNorm(1.0, beta=0.5, warmup_steps=2),
+        shared={"skip_spikes": ts.SpikeRule(window=2, sigmas=0.01)},
+    )
+    assert 0 < optimizer.skipped_spikes.item() < 10
 
 
 def case_16_bit_gradient_sync(w):

@@ -61,6 +61,33 @@ def case_a_weight_tied_across_stages_counts_once(w):
     assert optimizer.step_skipped.item()
 
 
+def case_a_spike_on_one_rank_skips_every_member_on_all(w):
+    d = w.d
+    params = with_grads(d, [1], [1])
+    members = [d.optimizer(params[:1]), d.optimizer(params[1:], stock=True)]
+    optimizer = d.ts.CombinedOptimizer(
+        members, grad_clip=1.0, skip_spikes=d.ts.SpikeRule(window=4), process_group=w.group
+    )
+    for _ in range(2):
+        d.set_grads(params, [[1], [1]])
+        optimizer.step()
+    assert optimizer.grad_norm.item() == np.float32(6**0.5)
+    before = [values(d, param) for param in params]
+    d.set_grads(params, [[1], [100 if w.rank == 1 else 1]])
+    optimizer.step()
+    assert optimizer.skipped_spikes.item() == 1
+    assert [values(d, param) for param in params] == before != [[0], [0]]
+
+
+def case_a_weight_tied_across_stages_is_clipped_alike_on_both(w):
+    d = w.d
+    params = own_parameters(w, [3], [4], [3])
+    params[0].is_firstly_shared = w.rank != 2
+    clip = d.ts.ClipGradByNorm(2.0)
+    d.optimizer(params, "SGD", lr=1.0, grad_clip=clip, process_group=w.group).step()
+    assert params[0].item() == pytest.approx(-2)
+
+
 def case_groups_that_disagree_are_refused(w):
     pair = w.new_groups([[0, 1], [2]])
     clip = w.d.ts.ClipGradByGlobalNorm(1.0, process_group=pair)

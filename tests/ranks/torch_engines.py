@@ -185,6 +185,38 @@ def case_8_bit_moments_of_dtensors_resume_and_reshard(w):
         assert_same_bits(moments(*runs[1]), moments(*runs[0]))
 
 
+def case_a_combined_optimizer_with_guards_on_dtensors(w):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    d = w.d
+
+    def combined(model):
+        matrices, others = ([p for p in model.parameters() if p.ndim == n] for n in (2, 1))
+        members = [d.optimizer(matrices, stock=True, **SETTINGS), d.optimizer(others, **SETTINGS)]
+        clip = d.ts.ClipGradByAdaptiveNorm(LIMIT, ratio=1.0, warmup_steps=1)
+        guards = {"grad_clip": clip, "skip_spikes": d.ts.SpikeRule(window=64)}
+        return model, d.ts.CombinedOptimizer(members, **guards)
+
+    def weights(model, optimizer):
+        return [d.numpy(whole(p)) for p in model.parameters()]
+
+    alone = combined(network(d))
+    spread, resumed = (combined(fully_sharded(network(d), mesh((4,)))) for _ in range(2))
+    expected, _ = train(d, *alone, d.ts.GradScaler(), range(w.size), True)
+    norms, _ = train(d, *spread, d.ts.GradScaler(), [w.rank], w.rank == 3)
+    np.testing.assert_allclose(norms, expected, rtol=1e-5)
+    assert relative_error(weights(*spread), weights(*alone)) < 1e-6
+
+    dcp.save(dict(zip("mo", get_state_dict(*spread), strict=True)), checkpoint_id=w.folder / "both")
+    state = dict(zip("mo", get_state_dict(*resumed), strict=True))
+    dcp.load(state, checkpoint_id=w.folder / "both")
+    set_state_dict(*resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
+    for run in (spread, resumed):
+        train(d, *run, d.ts.GradScaler(), [w.rank], False, steps=[8, 9])
+    assert_same_bits(weights(*resumed), weights(*spread))
+
+
 def case_votes_are_counted_on_the_host_beside_a_gpu_only_group(w):
     w.dist.new_group([0, 1])  # the ranks are now in different numbers of groups
     for group in (w.group, w.new_groups([[0, 2], [1, 3]])):

@@ -91,9 +91,17 @@ class Run:
 
     def make_optimizer(self):
         clip = ts.ClipGradByGlobalNorm(LIMIT, eps=1e-6) if self.own_clip else None
-        self.optimizer = get_driver("torch").optimizer(
-            self.net.parameters(), lr=0.1, grad_clip=clip, **self.options
-        )
+        d, options = get_driver("torch"), {"lr": 0.1} | self.options
+        if options.get("kind") in ("Combined", "Mixed"):  # in a mixed one, the second is stock
+            weight, bias = self.net.parameters()
+            members = [
+                d.optimizer([weight], "Lion", lr=0.1),
+                d.optimizer([bias], stock=options["kind"] == "Mixed", lr=0.05),
+            ]
+            spikes = options.get("skip_spikes")
+            self.optimizer = ts.CombinedOptimizer(members, grad_clip=clip, skip_spikes=spikes)
+        else:
+            self.optimizer = d.optimizer(self.net.parameters(), grad_clip=clip, **options)
         self.optimizer.register_step_post_hook(self._note_gradients)
 
     def _note_gradients(self, *arguments):

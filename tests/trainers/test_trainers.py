@@ -95,6 +95,27 @@ def test_two_clips_are_refused(train):
         train(own_clip=True)
 
 
+@pytest.mark.parametrize("clip", [{}, {"own_clip": True, "limit": 0}], ids=["trainer", "own"])
+def test_a_combined_optimizer_is_one_optimizer_to_the_trainer(runs, train, bare, clip):
+    mixed = {"options": {"kind": "Mixed"}}
+    train(stop=5, **mixed, **clip)
+    resumed = train(resume=5, **mixed, **clip)
+    runs.assert_same_run(resumed, bare(**mixed))
+    assert resumed.optimizer.skipped_steps.item() == 1
+    assert "grad_clip" not in resumed.optimizer.optimizers[1].param_groups[0]
+    with pytest.raises(ValueError, match="clipped twice"):
+        train(own_clip=True, **mixed)
+
+
+@pytest.mark.parametrize("name", ["transformers", "lightning"])
+def test_a_trainer_skips_spikes_and_resumes_with_their_window(runs, train, bare):
+    guarded = {"options": {"skip_spikes": runs.ts.SpikeRule(window=2, sigmas=0.5)}}
+    train(stop=5, **guarded)
+    resumed, expected = train(resume=5, **guarded), bare(**guarded)
+    runs.assert_same_run(resumed, expected)
+    assert resumed.optimizer.skipped_spikes.item() == expected.optimizer.skipped_spikes.item() > 0
+
+
 def test_a_scaler_needs_fp16_and_must_be_ours(runs, train):
     with pytest.raises(ValueError, match="does not scale its loss"):
         train(fp16=False, scaler=runs.ts.GradScaler())

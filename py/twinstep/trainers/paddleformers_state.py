@@ -16,6 +16,7 @@ import paddle
 
 from twinstep.core import checks
 from twinstep.core.notices import TwinstepWarning
+from twinstep.paddle import ClipGradByAdaptiveNorm, CombinedOptimizer
 from twinstep.paddle.framework import FRAMEWORK
 
 FILE, _VERSION = "twinstep.pdstate", 1
@@ -26,7 +27,8 @@ def _stock_entries(state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 
 
 def show_stock_entries(optimizer: Any) -> None:
-    if "state_dict" not in vars(optimizer):
+    """A CombinedOptimizer's state dict is saved as it is, since its format splits no entries."""
+    if "state_dict" not in vars(optimizer) and not isinstance(optimizer, CombinedOptimizer):
         optimizer.state_dict = partial(_stock_entries, optimizer.state_dict)
 
 
@@ -35,6 +37,18 @@ def refuse_unsaveable(optimizer: Any, args: Any) -> None:
     options = optimizer._options
     formats = {args.save_checkpoint_format, args.load_checkpoint_format}
     is_split = args.tensor_model_parallel_size > 1 or (bool(args.sharding) and args.split_param)
+    is_spread = is_split or bool(args.sharding) or args.pipeline_model_parallel_size > 1
+    if isinstance(optimizer, CombinedOptimizer) and (is_spread or formats != {"sharding_io"}):
+        raise NotImplementedError(
+            "PaddleFormers can save and resume a CombinedOptimizer only in the format sharding_io, "
+            "and without sharding, tensor or pipeline parallelism"
+        )
+    clips = (group.clip for group in optimizer._request().groups)
+    if is_spread and any(isinstance(clip, ClipGradByAdaptiveNorm) for clip in clips):
+        raise NotImplementedError(
+            "PaddleFormers cannot save the running norms of a ClipGradByAdaptiveNorm under "
+            "sharding, tensor or pipeline parallelism"
+        )
     others = sorted(formats & {"unified_checkpoint", "sharding_io"})
     if not (others or is_split):
         return

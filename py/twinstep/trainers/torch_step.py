@@ -8,7 +8,7 @@ import torch
 
 from twinstep.core.checks import real
 from twinstep.core.gradients.clip import CLIP_GRAD_NORM_EPS
-from twinstep.torch import ClipGradByGlobalNorm, GradScaler
+from twinstep.torch import ClipGradByGlobalNorm, CombinedOptimizer, GradScaler
 from twinstep.trainers import checks
 
 OLDEST_LIGHTNING = "2.2"
@@ -36,7 +36,8 @@ def saves_in_full(strategy: Any) -> bool:
 
 def refuse_ungatherable(optimizer: Any, is_gathered: bool) -> None:
     """Says at set-up what the first checkpoint would fail at."""
-    if is_gathered and optimizer._options.master_weights == "remainder":
+    ours = optimizer._ours() if isinstance(optimizer, CombinedOptimizer) else [optimizer]
+    if is_gathered and any(each._options.master_weights == "remainder" for each in ours):
         raise NotImplementedError(
             "FSDP2 cannot gather the state of master_weights='remainder' for a full checkpoint, "
             "since torch's collectives take no int16; save sharded checkpoints"
@@ -44,6 +45,8 @@ def refuse_ungatherable(optimizer: Any, is_gathered: bool) -> None:
 
 
 def _has_own_clip(optimizer: Any) -> bool:
+    if isinstance(optimizer, CombinedOptimizer):
+        return optimizer.grad_clip is not None
     clips = (group.get("grad_clip") for group in optimizer.param_groups)
     return any(not isinstance(clip, _TrainerClip | None) for clip in clips)
 
@@ -62,7 +65,8 @@ def _shared_clip(optimizer: Any) -> _TrainerClip:
     if optimizer._trainer_clip is None:
         optimizer._trainer_clip = _TrainerClip(math.inf, eps=CLIP_GRAD_NORM_EPS)
         for group in optimizer.param_groups:
-            group["grad_clip"] = None  # a version 1 pickle has the trainer's clip there
+            if isinstance(group.get("grad_clip"), _TrainerClip):  # as in a version 1 pickle
+                group["grad_clip"] = None
     return optimizer._trainer_clip
 
 
