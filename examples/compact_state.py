@@ -4,15 +4,14 @@ The text is Python's own help topics. Every run has the same start and the same 
 its weights to float32 for the forward pass, so only the stored precision differs.
 """
 
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from torch import nn
+from tiny_language_model import Transformer, batches, loss_of
 
 import twinstep.torch as ts
 
-STEPS, REPORT_EVERY, BATCH, CONTEXT, WIDTH, LR = 400, 100, 8, 32, 48, 2e-4
+STEPS, REPORT_EVERY, LR = 400, 100, 2e-4
 COMPACT = {"moment_dtype": "bfloat16"}
 MODES: dict[str, dict[str, Any]] = {
     "float32": {},
@@ -23,24 +22,6 @@ MODES: dict[str, dict[str, Any]] = {
     "bfloat16, stochastic, 8-bit moments": {"master_weights": "stochastic", "moment_dtype": "int8"},
     "bfloat16, no master": {"master_weights": False},
 }
-TEXT = torch.tensor(list("".join(topics.values()).encode("ascii", "ignore")))
-
-
-class Transformer(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.characters, self.positions = nn.Embedding(128, WIDTH), nn.Embedding(CONTEXT, WIDTH)
-        self.blocks = nn.ModuleList(
-            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.0, batch_first=True) for _ in range(2)
-        )
-        self.head = nn.Linear(WIDTH, 128)
-
-    def forward(self, text: torch.Tensor) -> torch.Tensor:
-        x = self.characters(text) + self.positions.weight
-        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
-        for block in self.blocks:
-            x = block(x, mask, is_causal=True)
-        return self.head(x)
 
 
 def train(dtype: torch.dtype, options: dict[str, Any]) -> list[float]:
@@ -50,11 +31,9 @@ def train(dtype: torch.dtype, options: dict[str, Any]) -> list[float]:
     clip = ts.ClipGradByGlobalNorm(1.0)
     optimizer = ts.FusedAdamW(model.parameters(), LR, grad_clip=clip, **options)
     losses = []
-    for starts in torch.randint(len(TEXT) - CONTEXT, (STEPS, BATCH, 1)):
-        batch = TEXT[starts + torch.arange(CONTEXT + 1)]
+    for batch in batches(STEPS):
         wide = {name: param.float() for name, param in model.named_parameters()}
-        logits = torch.func.functional_call(model, wide, batch[:, :-1])
-        loss = nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+        loss = loss_of(torch.func.functional_call(model, wide, batch[:, :-1]), batch)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
