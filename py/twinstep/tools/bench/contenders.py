@@ -50,9 +50,7 @@ class Contender:
     is_peer: bool = False  # another package's, which is left out if it cannot run
 
 
-def ours(d: Driver, params: Params, rule: Rule = ADAMW, **options: Any) -> Step:
-    clip = d.ts.ClipGradByGlobalNorm(LIMIT)
-    optimizer = d.optimizer(params, rule.kind, grad_clip=clip, **rule.settings, **options)
+def under_our_scaler(d: Driver, optimizer: Any) -> Step:
     scaler = d.scaler(init_scale=SCALE, growth_interval=10**9)
 
     def step() -> None:
@@ -60,6 +58,17 @@ def ours(d: Driver, params: Params, rule: Rule = ADAMW, **options: Any) -> Step:
         scaler.update()
 
     return step
+
+
+def ours(d: Driver, params: Params, rule: Rule = ADAMW, **options: Any) -> Step:
+    options = {"grad_clip": d.ts.ClipGradByGlobalNorm(LIMIT)} | options
+    return under_our_scaler(d, d.optimizer(params, rule.kind, **rule.settings, **options))
+
+
+def ours_combined(d: Driver, params: Params) -> Step:
+    """Two optimizers take the tensors in turn."""
+    members = [d.optimizer(own, **ADAMW.settings) for own in (params[::2], params[1::2]) if own]
+    return under_our_scaler(d, d.ts.CombinedOptimizer(members, grad_clip=LIMIT))
 
 
 def _torch_optimizer(d: Driver, params: Params, rule: Rule, **options: Any) -> Any:

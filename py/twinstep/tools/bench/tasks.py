@@ -115,6 +115,19 @@ def each_instruction_set(d: Driver) -> Iterator[Contender]:
             yield replace(contender, name=f"{contender.name}, {name}", instruction_set=name)
 
 
+def guards(d: Driver) -> Iterator[Contender]:
+    """The whole step with each guard against spikes. Each is past its warm-up when it is timed."""
+    yield (plain := our_step(d))
+    options = {
+        "skip_spikes": {"skip_spikes": d.ts.SpikeRule(window=4)},
+        "ClipGradByNorm": {"grad_clip": d.ts.ClipGradByNorm(LIMIT)},
+        "ClipGradByAdaptiveNorm": {"grad_clip": d.ts.ClipGradByAdaptiveNorm(LIMIT, warmup_steps=2)},
+    }
+    makers = {name: partial(contenders.ours, **own) for name, own in options.items()}
+    for name, make in (*makers.items(), ("CombinedOptimizer", contenders.ours_combined)):
+        yield replace(plain, name=f"{plain.name}, {name}", make=make)
+
+
 def adam_alone(d: Driver) -> Iterator[Contender]:
     """AdamW with no scaler and no clip."""
 
@@ -160,6 +173,7 @@ TASKS = {
     "lion": Task(partial(whole_step, rule=LION), LION),
     "16-bit": Task(sixteen_bit, in_every_framework=False),
     "offload": Task(offloaded, in_every_framework=False, crosses_bus=True),
+    "guards": Task(guards),
     "adam": Task(adam_alone),
     "clip": Task(clip_alone, writes_gradients=True),
     "instruction-sets": Task(each_instruction_set, in_every_framework=False),
