@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from emulated_gpu import EmulatedGpu
-from helpers import INF, ROOT, assert_same_bits, get_driver, load_state, normal, with_grads
+from helpers import INF, ROOT, assert_same_bits, get_driver, load_state, normal, optimizer_of, with_grads
 from runs import Run
 from twinstep.tools.check.scenario import Scenario, first_difference
 from twinstep.tools.drivers import FRAMEWORKS
@@ -19,6 +19,7 @@ COLUMNS = {
     "Momentum": lambda d: {"kind": "Momentum"},
     "Lion": lambda d: {"kind": "Lion"},
     "`capturable`": lambda d: {"kind": "Lion", "capturable": True},
+    "`CombinedOptimizer`": lambda d: {"kind": "AdamW", "combined": True},
     "`sharding`": lambda d: {"kind": "Momentum", "sharding": d.ts.Sharding()},
 }
 
@@ -60,6 +61,35 @@ def offload(d, column, folder):
         del runs
 
 
+def own_norms(d, column, folder):
+    clipped, expected = with_grads(d, [3, 4], [0.25]), with_grads(d, [1.5, 2], [0.25])
+    optimizer_of(d, clipped, **column(d), grad_clip=d.ts.ClipGradByNorm(2.5)).step()
+    optimizer_of(d, expected, **column(d)).step()
+    assert_same_bits(*([d.numpy(p) for p in params] for params in (clipped, expected)))
+
+
+def adaptive_clip(d, column, folder):
+    """After one step of warm-up, it cuts a fourfold gradient back to the first."""
+    clip = d.ts.ClipGradByAdaptiveNorm(8.0, ratio=1.0, warmup_steps=1)
+    guarded_run(d, column, [1, 4], [1, 1], grad_clip=clip)
+
+
+def spikes(d, column, folder):
+    guarded_run(d, column, [1, 1, 64, 1], [1, 1, 1], skip_spikes=d.ts.SpikeRule(window=4))
+
+
+def guarded_run(d, column, given, as_if, **guard):
+    weights = []
+    for sizes, options in ((given, guard), (as_if, {})):
+        params = with_grads(d, [0, 0])
+        optimizer = optimizer_of(d, params, **column(d), **options)
+        for size in sizes:
+            d.set_grads(params, [[3 * size, 4 * size]])
+            optimizer.step()
+        weights.append(d.numpy(params[0]))
+    assert_same_bits(*weights)
+
+
 def another_clip(d, column, folder):
     clip = (
         d.lib.nn.ClipGradByValue(0.125)
@@ -67,8 +97,8 @@ def another_clip(d, column, folder):
         else lambda params: d.lib.nn.utils.clip_grad_value_(params, 0.125)
     )
     clipped, expected = with_grads(d, normal(50)), with_grads(d, normal(50).clip(-0.125, 0.125))
-    d.optimizer(clipped, **column(d), grad_clip=clip).step()
-    d.optimizer(expected, **column(d)).step()
+    optimizer_of(d, clipped, **column(d), grad_clip=clip).step()
+    optimizer_of(d, expected, **column(d)).step()
     assert_same_bits(d.numpy(clipped[0]), d.numpy(expected[0]))
 
 
@@ -76,13 +106,13 @@ def stock_scaler(d, column, folder):
     if d.name == "paddle":  # whose scaler turns itself off on a CPU; tests/paddle_gpu has it
         d = get_driver("torch")
     scaled, expected = with_grads(d, normal(50) * 8), with_grads(d, normal(50))
-    optimizer, scaler = d.optimizer(scaled, **column(d)), d.lib.amp.GradScaler("cpu", 8.0)
+    optimizer, scaler = optimizer_of(d, scaled, **column(d)), d.lib.amp.GradScaler("cpu", 8.0)
     scaler.scale(d.tensor(1.0))
     scaler.step(optimizer)
     scaler.update()
     d.set_grads(scaled, [normal(50) * np.float32(INF)])
     scaler.step(optimizer)
-    d.optimizer(expected, **column(d)).step()
+    optimizer_of(d, expected, **column(d)).step()
     assert_same_bits(d.numpy(scaled[0]), d.numpy(expected[0]))
 
 
@@ -142,7 +172,7 @@ def paddle_model(d, column):
     x, results = normal((4, 3)), []
     for in_trainer in (True, False):
         layer = d.lib.nn.Linear(3, 3, d.lib.nn.initializer.Constant(0.5))
-        optimizer = d.optimizer(layer.parameters(), **column(d), grad_clip=0.01)
+        optimizer = optimizer_of(d, layer.parameters(), **column(d), grad_clip=0.01)
         if in_trainer:
             model = d.lib.Model(layer)
             model.prepare(optimizer, d.lib.nn.MSELoss())
@@ -162,6 +192,9 @@ ROWS = {
     '`moment_dtype="bfloat16"`': state_format(moment_dtype="bfloat16"),
     '`moment_dtype="int8"`': state_format(moment_dtype="int8"),
     "`offload_state=True`": offload,
+    "`ClipGradByNorm`": own_norms,
+    "`ClipGradByAdaptiveNorm`": adaptive_clip,
+    "`skip_spikes`": spikes,
     "Any other clip": another_clip,
     "The stock scaler": stock_scaler,
     "Graph capture": capture,

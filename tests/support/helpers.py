@@ -134,3 +134,11 @@ def run_python(*arguments, env=(), timeout=300, check=True, **options):
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def optimizer_of(d, params, kind="AdamW", combined=False, **options):
+    """With `combined`, it is the only member of a CombinedOptimizer, which gets the guards."""
+    if not combined:
+        return d.optimizer(params, kind, **options)
+    guards = {name: options.pop(name, None) for name in ("grad_clip", "skip_spikes")}
+    return d.ts.CombinedOptimizer([d.optimizer(params, kind, **options)], **guards)

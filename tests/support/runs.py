@@ -3,7 +3,7 @@
 import zlib
 from collections import OrderedDict
 
-from helpers import INF, normal
+from helpers import INF, normal, optimizer_of
 
 _PADDLE_NAMES = {"_mean": "running_mean", "_variance": "running_var"}
 _LINEAR = ("square.weight", "half_.weight", "out.weight")
@@ -48,7 +48,7 @@ class Run:
             members = [d.optimizer(own, **options | {"kind": kind}) for own, kind in parts]
             self.optimizer = d.ts.CombinedOptimizer(members, **guards)
         else:
-            self.optimizer = d.optimizer(params, **guards, **options)
+            self.optimizer = optimizer_of(d, params, **guards | options)
         self.scaler = d.scaler(init_scale=64.0, growth_interval=3, hysteresis=2, refill="growth")
 
     def turned(self, name, array):

@@ -17,7 +17,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 
 import twinstep.torch as ts
-from helpers import assert_same_bits, get_driver
+from helpers import assert_same_bits, get_driver, optimizer_of
 from twinstep.trainers import accelerate as for_accelerate
 from twinstep.trainers import fabric as for_fabric
 from twinstep.trainers import lightning as for_lightning
@@ -92,16 +92,15 @@ class Run:
     def make_optimizer(self):
         clip = ts.ClipGradByGlobalNorm(LIMIT, eps=1e-6) if self.own_clip else None
         d, options = get_driver("torch"), {"lr": 0.1} | self.options
-        if options.get("kind") in ("Combined", "Mixed"):  # in a mixed one, the second is stock
+        if options.get("kind") == "Mixed":
             weight, bias = self.net.parameters()
             members = [
                 d.optimizer([weight], "Lion", lr=0.1),
-                d.optimizer([bias], stock=options["kind"] == "Mixed", lr=0.05),
+                d.optimizer([bias], stock=True, lr=0.05),
             ]
-            spikes = options.get("skip_spikes")
-            self.optimizer = ts.CombinedOptimizer(members, grad_clip=clip, skip_spikes=spikes)
+            self.optimizer = ts.CombinedOptimizer(members, grad_clip=clip)
         else:
-            self.optimizer = d.optimizer(self.net.parameters(), grad_clip=clip, **options)
+            self.optimizer = optimizer_of(d, self.net.parameters(), grad_clip=clip, **options)
         self.optimizer.register_step_post_hook(self._note_gradients)
 
     def _note_gradients(self, *arguments):
