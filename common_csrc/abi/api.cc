@@ -150,7 +150,7 @@ void bind_weights(JobBuilder& builder, const ts_step_args& args, const ts_plan_r
     const ts_tensor &weight = args.weights.items[i], &grad = args.pass.grads.items[i];
     const ts_plan_row& plan = plans[i];
     check_tensor(weight, {"weights", i}, builder.device, kFloats,
- /*any_address=*/builder.device == TS_HOST);
+                 /*any_address=*/builder.device == TS_HOST);
     if (grad.numel != weight.numel ||
         !std::equal(grad.shape, grad.shape + grad.ndim, weight.shape, weight.shape + weight.ndim)) {
       refuse(Name("grads", i), " must have shape ", shape_text(weight), ", got ", shape_text(grad));

@@ -57,7 +57,7 @@ using Dtypes = std::initializer_list<int>;
 constexpr Dtypes kFloats = {TS_FLOAT32, TS_BFLOAT16, TS_FLOAT16, TS_FLOAT64};
 
 inline void check_tensor(const ts_tensor& t, Name name, int device, Dtypes dtypes,
- bool any_address = false) {
+                         bool any_address = false) {
   if (std::find(dtypes.begin(), dtypes.end(), t.dtype) == dtypes.end()) {
     std::string wanted;
     for (int dtype : dtypes)

@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 
 from emulated_gpu import EmulatedGpu
-from helpers import INF, ROOT, assert_same_bits, get_driver, load_state, normal, optimizer_of, with_grads
+from helpers import (
+    INF,
+    ROOT,
+    assert_same_bits,
+    get_driver,
+    load_state,
+    normal,
+    optimizer_of,
+    with_grads,
+)
 from runs import Run
 from twinstep.tools.check.scenario import Scenario, first_difference
 from twinstep.tools.drivers import FRAMEWORKS

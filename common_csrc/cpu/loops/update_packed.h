@@ -57,8 +57,8 @@ struct Batch {
       return most;
     } else {
       return larger_of_pairs<(Blocks > 4)>(largest<Blocks / 2>(value, first),
-                             largest<Blocks / 2>(value, first + Blocks / 2),
-                             std::make_index_sequence<kFloatLanes>{});
+                                           largest<Blocks / 2>(value, first + Blocks / 2),
+                                           std::make_index_sequence<kFloatLanes>{});
     }
   }
 

@@ -42,7 +42,9 @@ def _powers(state: Mapping[str, Any]) -> list[float]:
 
 
 class _StandIn(OptimizerStandIn, PaddleOptimizer):
-    _lent: tuple[dict[str, Any], list[float]] | None  # the last state dict, and its beta powers
+    _lent_powers: (
+        tuple[dict[str, Any], list[float]] | None
+    )  # the last state dict, and its beta powers
 
     @override
     @classmethod
@@ -55,7 +57,7 @@ class _StandIn(OptimizerStandIn, PaddleOptimizer):
             raise ValueError("it is a copy, and has state under its original's names")
         params = parameters_of(made)
         cls._ours.__init__(made, parameters=params[:1], multi_precision=stock["_multi_precision"])
-        vars(made).update(stock, _lent=None)
+        vars(made).update(stock, _lent_powers=None)
         for name in _NOT_KEPT:
             vars(made).pop(name, None)
 
@@ -93,14 +95,14 @@ class _StandIn(OptimizerStandIn, PaddleOptimizer):
         """Tools that load in place need exactly stock's keys."""
         self._take_back_powers()
         state = {k: v for k, v in super().state_dict().items() if not k.endswith("twinstep_0")}
-        self._lent, self._engine.steady = (dict(state), _powers(state)), None
+        self._lent_powers, self._engine.steady = (dict(state), _powers(state)), None
         return state
 
     def _take_back_powers(self) -> None:
         """Stock's state dict holds the live powers, and tools load into it. Ours holds copies."""
-        if self._lent is not None:
-            (state, as_lent), self._lent = self._lent, None
-            if _powers(state) != as_lent:
+        if self._lent_powers is not None:
+            (state, as_lent_powers), self._lent_powers = self._lent_powers, None
+            if _powers(state) != as_lent_powers:
                 now = super().state_dict()
                 self.set_state_dict(state | {"LR_Scheduler": now.get("LR_Scheduler")})
 
@@ -108,7 +110,7 @@ class _StandIn(OptimizerStandIn, PaddleOptimizer):
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._check_parameters()
         super().set_state_dict(state_dict)
-        self._lent = None
+        self._lent_powers = None
 
     load_state_dict = set_state_dict
 

@@ -123,9 +123,9 @@ def guards(d: Driver) -> Iterator[Contender]:
         "ClipGradByNorm": {"grad_clip": d.ts.ClipGradByNorm(LIMIT)},
         "ClipGradByAdaptiveNorm": {"grad_clip": d.ts.ClipGradByAdaptiveNorm(LIMIT, warmup_steps=2)},
     }
-    makers = {name: partial(contenders.ours, **own) for name, own in options.items()}
-    for name, make in (*makers.items(), ("CombinedOptimizer", contenders.ours_combined)):
-        yield replace(plain, name=f"{plain.name}, {name}", make=make)
+    for name, own in options.items():
+        yield replace(plain, name=f"{plain.name}, {name}", make=partial(contenders.ours, **own))
+    yield replace(plain, name=f"{plain.name}, CombinedOptimizer", make=contenders.ours_combined)
 
 
 def adam_alone(d: Driver) -> Iterator[Contender]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from typing_extensions import override
 
+from twinstep.core.atomic import Action
 from twinstep.core.step.guard import Guard
 from twinstep.core.step.options import Group
 from twinstep.core.swap.stand_in import (
@@ -104,16 +105,20 @@ class _StandIn(OptimizerStandIn, TorchOptimizer):
         return super()._checked_group({**settings, "grad_clip": None})
 
     @override
-    def _load(self, saved: dict[str, Any]) -> None:
+    def _prepare_saved(self, saved: dict[str, Any]) -> list[Action]:
         self._follow_parameters()
         if "twinstep" not in saved:  # Ours keeps the live groups' settings; stock takes the file's.
             for group in saved.get("param_groups", ()):
                 self._checked_group(self.defaults | group)
         state = {key: _without_empty_step(entry) for key, entry in saved.get("state", {}).items()}
-        super()._load(saved | {"state": state} if state else saved)
-        self._lent_steps.clear()
-        for live, group in zip(self.param_groups, saved["param_groups"], strict=True):
-            _copy_keys(("grad_clip",), {} if "twinstep" in saved else group, live)
+        actions = super()._prepare_saved(saved | {"state": state} if state else saved)
+
+        def as_stock_would() -> None:
+            self._lent_steps.clear()
+            for live, group in zip(self.param_groups, saved["param_groups"], strict=True):
+                _copy_keys(("grad_clip",), {} if "twinstep" in saved else group, live)
+
+        return [*actions, as_stock_would]
 
     @override
     def _guard(self) -> Guard:

@@ -21,7 +21,12 @@ from twinstep.core.step.request import Request
 from twinstep.core.step.rules import UNNAMED_RULE, check_rule
 from twinstep.core.step.state import Record
 from twinstep.paddle.framework import FRAMEWORK
-from twinstep.paddle.optimizer.state.extras import Tag, as_array, with_running_norms, checksum_of_names
+from twinstep.paddle.optimizer.state.extras import (
+    Tag,
+    as_array,
+    checksum_of_names,
+    with_running_norms,
+)
 from twinstep.paddle.optimizer.state.names import StockNames
 
 _TAG = "twinstep"
