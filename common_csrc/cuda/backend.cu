@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "decide.cuh"
-#include "fp8.cuh"
+#include "fp8/launch.cuh"
 #include "pinned.h"
 #include "update_packed.cuh"
 #include "upload.cuh"

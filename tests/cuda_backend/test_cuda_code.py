@@ -71,7 +71,9 @@ def test_nvcc_has_no_warning_and_the_runtime_calls_neither_wait_nor_allocate(set
 
 
 def test_no_kernel_of_any_architecture_spills_or_uses_local_memory():
-    by_architecture = split(dump("-res-usage"), r"Fatbin elf code:\s+=+\s+arch = sm_(\w+)")
+    parts = re.split(r"Fatbin elf code:\s+=+\s+arch = sm_(\w+)", dump("-res-usage"))
+    pairs = zip(parts[1::2], parts[2::2], strict=True)
+    by_architecture = {name: text for name, text in pairs if "Function" in text}  # not pinned.cu's
     assert sorted(by_architecture) == sorted(targets("sm"))
     for architecture, text in by_architecture.items():
         usage = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", text)

@@ -64,6 +64,7 @@ class GpuProducts:
         if bias is not None:
             assert fw.dtype(bias) == dtype != "float32"
             assert bias.is_contiguous() and bias.shape == (b.shape[1],)
+            assert bias.data_ptr() % 16 == 0
         left, right = map(self.values, (a, b), formats)
         factor = self.values(scale_a).item() * self.values(scale_b).item()
         added = 0 if bias is None else self.values(bias)

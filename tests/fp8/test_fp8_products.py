@@ -65,6 +65,13 @@ def test_each_gpu_gets_the_products_that_it_has(cpu, monkeypatch, dtype, fp8_for
     assert gpu.calls == expected
 
 
+def test_the_bias_may_start_anywhere_in_a_flat_buffer(torch_cpu, monkeypatch):
+    GpuProducts(torch_cpu, monkeypatch)
+    layer, x, grad = trained(torch_cpu, "bfloat16")
+    layer.bias.data = torch_cpu.lib.cat([layer.bias.data[:1], layer.bias.data])[1:]
+    assert max(errors(torch_cpu, layer, x, grad)) < 4e-3
+
+
 @MAY_LACK_A_KERNEL
 @pytest.mark.parametrize("shape", [(37, 48, 32), (300, 256, 144), (5, 7, 9)])
 @pytest.mark.parametrize("fp8_format", ["hybrid", "e4m3"])

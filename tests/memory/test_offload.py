@@ -1,6 +1,7 @@
 """`offload_state=True`."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -221,6 +222,44 @@ def test_memory_that_is_dropped_during_a_capture_is_freed_later(cpu, emulated):
     del optimizers[0]
     gc.collect()
     assert emulated.settings.pinned_pieces == 0
+
+
+def test_memory_that_another_thread_drops_is_freed_later(cpu, emulated):
+    optimizers = [cpu.optimizer(with_grads(cpu, normal(9)), offload_state=True) for _ in range(2)]
+    optimizers[0].step()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(lambda: (optimizers.pop(0) and None, gc.collect())).result()
+    assert (emulated.settings.pinned_pieces, emulated.settings.waits) == (1, 0)
+    optimizers[0].step()
+    assert emulated.settings.pinned_pieces == 1
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_torch_loads_a_full_state_dict_that_it_wants_on_one_device(any_gpu, offload):
+    d = get_driver("torch", "cuda" if any_gpu == "cuda" else "cpu")
+    from torch.distributed.checkpoint import state_dict as states
+
+    def trained(steps):
+        params = with_grads(d, normal(300, dtype="bfloat16"), normal(0))
+        optimizer = d.ts.FusedAdamW(params, moment_dtype="int8", offload_state=offload)
+        for _ in range(steps):
+            optimizer.step()
+        return d.lib.nn.ParameterList(params), optimizer
+
+    def note_devices(optimizer, saved):
+        tensors = [t for entry in saved["state"].values() for t in entry.values() if t.ndim]
+        devices.update(tensor.device for tensor in tensors)
+        loans.extend(held.packed.loan for held in by_param().values() if held.packed)
+
+    options = states.StateDictOptions(full_state_dict=True)
+    (model, first), (other, second), devices, loans = trained(3), trained(1), set(), []
+    by_param = lambda: second._engine.store.by_param  # noqa: E731
+    with second.register_state_dict_post_hook(note_devices):
+        saved = states.get_optimizer_state_dict(model, first, options=options)
+        states.set_optimizer_state_dict(other, second, saved, options=options)
+    assert len(devices) == 1
+    assert any(loans) == (offload and any_gpu == "cuda")  # A loan is on the host.
+    assert_same_bits(*(arrays_in(d, each.state_dict()) for each in (first, second)))
 
 
 def test_it_has_no_effect_on_a_cpu(cpu):

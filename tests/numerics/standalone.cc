@@ -38,11 +38,10 @@ ts_tensor tensor_at(void* data, int dtype, const int64_t& numel) {
 // Each array ends where its allocation does, so that a sanitizer sees one element too many.
 class Arrays {
  public:
-  ts_tensor make(int dtype, int64_t numel, int shift = 0) {
-    const int bytes = size_of(dtype);
-    char* block = static_cast<char*>(calloc(numel + shift + (numel == 0), bytes));
+  ts_tensor make(int dtype, int64_t numel, int shift_bytes = 0) {
+    char* block = static_cast<char*>(calloc(numel * size_of(dtype) + shift_bytes + !numel, 1));
     blocks_.emplace_back(block, free);
-    return tensor_at(block + shift * bytes, dtype, sizes_.emplace_back(numel));
+    return tensor_at(block + shift_bytes, dtype, sizes_.emplace_back(numel));
   }
 
  private:
@@ -57,7 +56,7 @@ T* as(const ts_tensor& t) {
 
 void put(const ts_tensor& t, int64_t i, double value) {
   if (t.dtype == TS_FLOAT64) {
-    as<double>(t)[i] = value;
+    set_element(t.data, i, value);
   } else {
     store_bits(t.data, i, size_of(t.dtype), encode<Scalar<float>>(value, t.dtype));
   }
@@ -113,8 +112,9 @@ uint64_t hash = 0;
 void absorb(const ts_tensor& t) {
   const int bytes = size_of(t.dtype);
   for (int64_t i = 0; i < t.numel; ++i) {
-    hash = scramble64(hash ^
-                      (bytes == 8 ? as<uint64_t>(t)[i] : load_bits<uint32_t>(t.data, i, bytes)));
+    uint64_t bits = 0;
+    memcpy(&bits, as<char>(t) + i * bytes, bytes);
+    hash = scramble64(hash ^ bits);
   }
 }
 
@@ -135,16 +135,19 @@ void random_steps(int rule, int round, int threads) {
     if (dtype == TS_BFLOAT16 && random() % 2) master = TS_REMAINDER + random() % 2;
     const bool small =
         any ? random() % 2 : master == TS_STOCHASTIC || (master == TS_REMAINDER && i % 2);
-    const int moments = dtype == TS_FLOAT64 ? TS_FLOAT64 : small ? TS_BFLOAT16 : TS_FLOAT32;
+    int moments = dtype == TS_FLOAT64 ? TS_FLOAT64 : small ? TS_BFLOAT16 : TS_FLOAT32;
+    if (round > 0 && dtype != TS_FLOAT64 && random() % 3 == 0) moments = TS_UINT8;
     int count = 0;  // of arrays
     Rules::visit(rule, [&](auto known) {
       const int choices = kArraysOf<decltype(known)> - known.kFewestArrays + 1;
       count = any ? known.kFewestArrays + random() % choices : known.kUsualArrays;
     });
-    const ts_tensor weight = model.arrays.make(dtype, numel, random() % 3 == 0);
-    const ts_tensor gradient = model.arrays.make(grad, numel, random() % 3 == 0);
+    const ts_tensor weight = model.arrays.make(dtype, numel, random() % 2 ? random() % 9 : 0);
+    const ts_tensor gradient = model.arrays.make(grad, numel, random() % 3 ? 0 : size_of(grad));
     for (int64_t k = 0; k < numel; ++k) put(weight, k, number());
-    model.add(weight, gradient, model.arrays.make(moments, count * padded(numel)), master, count);
+    const int64_t size =
+        moments == TS_UINT8 ? PackedLayout(numel, count).bytes() : count * padded(numel);
+    model.add(weight, gradient, model.arrays.make(moments, size), master, count);
   }
   ts_step_args args = model.arguments(threads);
   ts_scaler_state state{-1, 0, 0, 2, 0.5, 2, 1, TS_REFILL_CLEAN, 1, 1e9};

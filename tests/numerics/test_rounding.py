@@ -89,7 +89,7 @@ def test_the_bits_follow_the_seed_and_not_the_frameworks_generator(cpu):
 def test_each_mode_learns_like_float32_and_plain_bfloat16_does_not(torch_cpu):
     lines = run_python(ROOT / "examples" / "compact_state.py").stdout.splitlines()[1:]
     exact, *modes, plain = (np.array(line.split()[-4:], float) for line in lines)
-    assert len(modes) == 4 and exact[-1] < exact[0] - 0.5
+    assert len(modes) == 5 and exact[-1] < exact[0] - 0.5
     for curve in modes:
         assert np.abs(curve - exact).max() < 0.02
     assert np.all(plain > exact + 0.1)

@@ -269,7 +269,7 @@ def test_lion_moves_by_the_rate_against_the_blend_of_its_average_and_the_gradien
 @pytest.mark.parametrize(
     ("rule", "code", "arrays", "words"),
     [
-        ("sgd", -1, 0, "unknown update rule -1"),
+        ("sgd", -2, 0, "unknown update rule -2"),
         ("sgd", 2**32 + 1, 0, "unknown update rule 4294967297"),
         ("adam", 0, 1, r"plan\[0\] has 1 arrays of state, but adam takes from 2 to 3"),
         ("sgd", 1, 2, "sgd takes from 0 to 1"),

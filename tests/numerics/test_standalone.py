@@ -50,7 +50,7 @@ def expected():
 
 def test_under_address_and_undefined_behaviour_sanitizers(monkeypatch):
     monkeypatch.setenv("ASAN_OPTIONS", "detect_stack_use_after_return=0")  # fibres have own stacks
-    flags = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags = ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     assert set(run(flags).values()) == expected()
 
 

@@ -169,7 +169,8 @@ def trainers(d, column, folder):
     if d.name == "paddle":
         return paddle_model(d, column)
     runs = importlib.import_module("trainer_runs")
-    for name, scheduled in runs.SCHEDULED.items():
+    for name in ("accelerate", "transformers", "lightning", "fabric"):
+        scheduled = name in runs.SCHEDULED
         actual = getattr(runs, f"with_{name}")(runs.Run(folder, options=column(d)))
         expected = runs.bare_loop(runs.Run(None, own_clip=True, options=column(d)), scheduled)
         assert_same_bits(actual.state(), expected.state())

@@ -12,11 +12,10 @@ EMULATOR = ROOT / "tests" / "emulator"
 BUILD = ROOT / "build" / "tests"
 
 FLAGS = ["-std=c++17", "-fPIC", "-ffp-contract=off", "-fno-math-errno", f"-I{SOURCE}"]
+# GCC 12's vectorizer takes a packet's alignment from the other branch, where it is known.
+AS_HOST_CODE = ["-x", "c++", f"-I{EMULATOR}", "-Wno-unknown-pragmas", "-fno-tree-vectorize"]
 EMULATED_CUDA = [
-    *(
-        ["-x", "c++", f"-I{EMULATOR}", "-Wno-unknown-pragmas", str(SOURCE / "cuda" / name)]
-        for name in ("backend.cu", "pinned.cu")
-    ),
+    *([*AS_HOST_CODE, str(SOURCE / "cuda" / name)] for name in ("backend.cu", "pinned.cu")),
     [f"-I{EMULATOR}", str(EMULATOR / "runtime.cc")],
     [str(EMULATOR / "threads.cc")],
 ]

@@ -1,6 +1,7 @@
 """Pinned host memory, which the step's kernel reads and writes across the bus."""
 
 import ctypes
+import threading
 import weakref
 from typing import NamedTuple
 
@@ -14,11 +15,19 @@ from twinstep.core.memory.deferred import Stowed
 _unused: list[tuple[int, int]] = []  # pieces that are still to be freed, each with its GPU
 
 
-def _free(fw: Framework, gpu: int, address: int) -> None:
-    """Freeing waits for the GPU, which would end a capture. So it may be left for the next time."""
-    _unused.append((gpu, address))
+def _free_unused(fw: Framework) -> None:
     while _unused and not fw.is_capturing():
         _core.unpin(*_unused.pop())
+
+
+def _free(fw: Framework, gpu: int, address: int) -> None:
+    """Freeing waits for the GPU, which would end a capture. So it may be left for the next time.
+
+    The garbage collector also calls this in threads that cannot tell whether another is capturing.
+    """
+    _unused.append((gpu, address))
+    if threading.current_thread() is threading.main_thread():
+        _free_unused(fw)
 
 
 class Offload(NamedTuple):
@@ -29,6 +38,7 @@ class Offload(NamedTuple):
 
     def zeros(self, size: int, dtype: str) -> Tensor:
         """Returns a host tensor of exactly this size, which is freed with its last view."""
+        _free_unused(self.fw)
         kind = np.dtype(dtype.replace("bfloat16", "uint16"))
         address = _core.pin(self.gpu, size * kind.itemsize)
         if not address:

@@ -48,7 +48,7 @@ class StateStore:
         self.observer = StateObserver()
         self.captured = False  # if so, a CUDA graph has the states' addresses, and they must stay
         self._has_loans = False
-        self._offloads: set[Offload] = set()
+        self.offloads: set[Offload] = set()
 
     def missing(self, wanted: Sequence[StateRequest]) -> list[StateRequest]:
         return [
@@ -116,7 +116,7 @@ class StateStore:
 
     def wait_for_offloaded(self) -> None:
         """Comes before the host touches offloaded state, which the last step may still be using."""
-        for offload in self._offloads:
+        for offload in self.offloads:
             offload.wait()
 
     def lend(self, array: Tensor | Deferred) -> Tensor:
@@ -174,7 +174,7 @@ class StateStore:
         def zeros(size: int, dtype: str, device: Device, offload: Offload | None) -> Tensor:
             return offload.zeros(size, dtype) if offload else fw.full(size, 0, dtype, device)
 
-        self._offloads |= {offload for *_, offload in sizes if offload}
+        self.offloads |= {offload for *_, offload in sizes if offload}
         buffers = {key: zeros(max(size, 1), *key[1:]) for key, size in sizes.items()}
         return [
             self._new_state(want, [Region(buffers[key], offset) for key, offset in place])

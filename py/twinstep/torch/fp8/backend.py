@@ -78,7 +78,8 @@ class TorchBackend(Backend):
         # On a GPU the kernel takes a bias only if the output has 16 bits, and only in that dtype.
         out, inside = _DTYPES[dtype], None
         if bias is not None and dtype != "float32":
-            inside, bias = bias.to(out), None
+            # It also reads the bias 16 bytes at a time.
+            inside, bias = bias.to(out, copy=bias.storage_offset() % 8 != 0), None
         # Fast accumulation keeps fewer bits of the running sum, which gradients cannot spare.
         with _without_autocast():  # which the CPU's kernel would follow
             product = torch._scaled_mm(

@@ -5,6 +5,7 @@ and keep them to put back later. Each alias therefore has a storage of its own, 
 holds none of them alive. Once all aliases of a buffer are gone, the engine lets the buffer go.
 """
 
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +20,7 @@ from twinstep._core import addresses
 from twinstep.core.atomic import Action, alive, commit
 from twinstep.core.framework.strides import identity, start_of
 from twinstep.core.gradients.find import first_positions
-from twinstep.core.memory.deferred import Stowed, memory_of
+from twinstep.core.memory.deferred import Stowed, memory_of, tensor_of
 from twinstep.core.step.request import Request
 from twinstep.core.step.rules import MASTER_KEYS, UpdateRule
 from twinstep.core.step.state import ParamState, Record
@@ -65,6 +66,13 @@ def _shows(value: Any, view: torch.Tensor | Stowed) -> bool:
     if not FRAMEWORK.all_dense([value]) or (value.dtype, value.shape) != (view.dtype, view.shape):
         return False
     return not view.numel() or identity(FRAMEWORK, value) == identity(FRAMEWORK, view)
+
+
+def _is_for_full_load() -> bool:
+    """Whether the caller is `set_optimizer_state_dict`. With `full_state_dict=True` it fills a
+    state dict and loads it back, and it refuses one whose tensors are on several devices."""
+    frames = traceback.walk_stack(None)
+    return any(frame.f_code.co_name == "_load_optim_state_dict" for frame, _ in frames)
 
 
 class Aliases(StateObserver):
@@ -148,9 +156,17 @@ class Aliases(StateObserver):
             return self.give_out(like(held.param, alias))
 
     def for_state_dict(self, value: torch.Tensor) -> torch.Tensor:
-        """In place of a window, a state dict gets a plain host tensor."""
-        if (array := unwrapped(value)) is not value:
-            value = like(value, _with_own_storage(self._optimizer._engine.lend(array)))
+        """In place of a window, a state dict gets a plain tensor, as a rule on the host."""
+        engine, array = self._optimizer._engine, unwrapped(value)
+        local: Any = FRAMEWORK.local(value)
+        if array is not value:
+            if not engine.store.offloads and _is_for_full_load():
+                local = FRAMEWORK.convert(tensor_of(array), None, local.device)
+            else:
+                local = engine.lend(array)
+            value = like(value, _with_own_storage(local))
+        elif engine.store.offloads and not local.numel():
+            value = like(value, local.cpu())
         return self.give_out(value.detach())
 
     def give_out(self, alias: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
 // The FP8 passes that keep the order of elements, with a warp for each tile.
 #pragma once
 
-#include "fp8_codes.cuh"
+#include "codes.cuh"
 
 namespace twinstep {
 

@@ -1,8 +1,8 @@
 // FP8: the update, with a warp for each quantizer, and the launchers.
 #pragma once
 
-#include "fp8_casts.cuh"
-#include "fp8_transpose.cuh"
+#include "casts.cuh"
+#include "transpose.cuh"
 
 namespace twinstep {
 

@@ -6,7 +6,7 @@
 // orientation.
 #pragma once
 
-#include "fp8_codes.cuh"
+#include "codes.cuh"
 
 namespace twinstep {
 

@@ -3,7 +3,7 @@
 
 #include <cuda_fp8.h>
 
-#include "tile.cuh"
+#include "../tile.cuh"
 
 namespace twinstep {
 
