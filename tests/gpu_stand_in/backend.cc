@@ -79,7 +79,7 @@ class CheckedBackend final : public Backend {
   }
 
   void fp8_cast(Place place, const Fp8Cast& cast) const override {
-    launch(&Backend::fp8_cast, place, cast, cast.scale);
+    launch(&Backend::fp8_cast, place, cast, cast.scale ? cast.scale : cast.values);
   }
 
   void fp8_collect(Place place, const Fp8Collect& given) const override {

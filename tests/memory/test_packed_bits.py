@@ -100,7 +100,7 @@ def test_every_size_of_tensor(d):
     optimizer = d.optimizer(params, moment_dtype="int8")
     optimizer.step()
     load_state(optimizer, optimizer.state_dict())
-    assert [len(d.state(optimizer, p)["exp_avg"]) for p in params] == [0, 3]
+    assert [len(d.state(optimizer, p).get("exp_avg", [])) for p in params] == [0, 3]
 
 
 def test_a_weight_that_is_not_aligned_keeps_its_neighbours(d):

@@ -264,3 +264,20 @@ def test_paddles_masters_are_shown_and_replaced_without_the_moments(paddle_cpu, 
     d.set_grads([param], [None])
     optimizer.step()
     assert_same_bits(d.state(optimizer, param), expected | {"master": expected["master"] * 2})
+
+
+def test_moments_can_be_written_back_in_any_order(torch_cpu):
+    d = torch_cpu
+    runs = [with_grads(d, normal((8, 40))) for _ in range(2)]
+    optimizers = [d.ts.FusedAdamW(params, moment_dtype="int8") for params in runs]
+    for step in range(6):
+        for optimizer in optimizers:
+            optimizer.step()
+        if step == 3:
+            state = optimizers[1].state[runs[1][0]]
+            saved = {key: state[key].clone() for key in ("exp_avg", "exp_avg_sq")}
+            for key in saved:
+                state[key].zero_()
+            for key, values in saved.items():
+                state[key].copy_(values)
+    assert_same_bits(*map(snapshot, (d, d), optimizers, runs))

@@ -1,5 +1,6 @@
 """`python -m twinstep`, and the demo."""
 
+import math
 import re
 import sys
 
@@ -43,6 +44,27 @@ def test_check_reports_any_exception_as_a_failed_target_and_goes_on(monkeypatch,
     output = capsys.readouterr().out
     assert "absent: FAILED" in output and "cpu (portable): FAILED: KeyError: 'broken'" in output
     assert output.endswith("2 FAILED\n")
+
+
+def table_of(example, *arguments):
+    """The rows that an example prints, by the name that starts each."""
+    get_driver("torch")
+    lines = run_python(ROOT / "examples" / example, *arguments).stdout.splitlines()[1:]
+    rows = (re.split(r"  +", line) for line in lines)
+    return {name: [float(number) for number in numbers] for name, *numbers in rows}
+
+
+def test_muon_under_one_clip_follows_stock_and_survives_a_bad_step():
+    rows = table_of("muon_and_adamw.py", "--steps=12")
+    ours, stock = rows["CombinedOptimizer"], rows["stock Muon and AdamW"]
+    assert ours[0] == pytest.approx(stock[0], abs=0.01)
+    assert ours[1] < ours[0] and math.isnan(stock[1])
+
+
+def test_the_guards_example_prints_and_plots(tmp_path):
+    rows = table_of("corrupted_batches.py", "--steps=8", f"--plot={tmp_path / 'plot.png'}")
+    assert len(rows) == 5 and all(final > clean for _, final, clean, _ in rows.values())
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_demo():

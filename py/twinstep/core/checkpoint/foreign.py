@@ -14,6 +14,13 @@ _NUMBER = f"{FOREIGN}number."  # for a Python number, which is stored as a tenso
 _TENSOR = f"{FOREIGN}tensor."
 
 
+def unsavable(member: object, what: str, why: str) -> TypeError:
+    return TypeError(
+        f"a checkpoint file cannot hold {what} of {type(member).__name__}, {why}; save the "
+        "optimizer's state_dict()"
+    )
+
+
 def parts_of(
     fw: Framework, member: object, state: Mapping[Any, Any]
 ) -> Iterator[tuple[str, Tensor]]:
@@ -25,10 +32,7 @@ def parts_of(
             or "/" in key
             or not (is_tensor or type(value) in (int, float, bool))
         ):
-            raise TypeError(
-                f"a checkpoint file cannot hold {key!r} of {type(member).__name__}, which is a "
-                f"{type(value).__name__}; save the optimizer's state_dict()"
-            )
+            raise unsavable(member, repr(key), f"which is a {type(value).__name__}")
         number = None if is_tensor else fw.from_numpy(np.array([value])).reshape([])
         yield (_TENSOR + key, value) if number is None else (_NUMBER + key, number)
 

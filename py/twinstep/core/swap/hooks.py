@@ -17,7 +17,7 @@ from twinstep.core.swap import report
 
 Undo = Callable[[], None]
 
-_LACKING = "twinstep has nothing to put in its place"
+_LACKING = "twinstep has no stand-in for it"
 _CLIP_FUNCTIONS = ("nn.utils.clip_grad_norm_", "nn.utils.clip_grad_value_")
 
 

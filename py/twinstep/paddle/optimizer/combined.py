@@ -10,6 +10,7 @@ from paddle.optimizer.lr import LRScheduler
 from typing_extensions import override
 
 from twinstep.core.atomic import Action
+from twinstep.core.checkpoint.foreign import unsavable
 from twinstep.core.combined import Combination, ForeignState, Member
 from twinstep.core.gradients.find import Grads, own_gradients
 from twinstep.core.spikes import SpikeRule
@@ -262,6 +263,12 @@ class CombinedOptimizer(Combination, PaddleOptimizer):
     def _foreign_state(self, member: Member) -> ForeignState:
         """Each key of a stock state dict starts with its parameter's name."""
         state, key_of = dict(member.state_dict()), {p.name: id(p) for p in parameters_of(member)}
+        for inner in vars(member).values():
+            if isinstance(inner, self._member_type) and inner.state_dict().keys() - state.keys():
+                raise TypeError(
+                    f"the state_dict() of {type(member).__name__} leaves out the state of the "
+                    f"{type(inner).__name__} inside it, so a checkpoint file would lose that"
+                )
         state.pop("LR_Scheduler", None)
         masters = state.pop("master_weights", {})
         by_param = {key_of[name]: {_MASTER: master} for name, master in masters.items()}
@@ -270,10 +277,7 @@ class CombinedOptimizer(Combination, PaddleOptimizer):
             while name and name not in key_of:
                 name = name.rpartition("_")[0]
             if not name:
-                raise TypeError(
-                    f"a checkpoint file cannot hold {key!r} of {type(member).__name__}, which "
-                    "belongs to no parameter; save the optimizer's state_dict()"
-                )
+                raise unsavable(member, repr(key), "which belongs to no parameter")
             by_param.setdefault(key_of[name], {})[key.removeprefix(name)] = value
         return by_param, []
 

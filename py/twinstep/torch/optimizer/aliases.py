@@ -140,7 +140,8 @@ class Aliases(StateObserver):
         holder: object = None  # what lives for as long as the alias, or a view of it, is in use
         with torch.inference_mode(False):
             if isinstance(view, Stowed):
-                holder = source = Source(view, partial(_note_edit, weakref.ref(self)))
+                me = weakref.ref(self)
+                holder = source = Source(view, partial(_note_edit, me), partial(_keep_unpacked, me))
                 alias: torch.Tensor = Window.on(source, held.spec.device)
             elif view.numel():
                 alias = _with_own_storage(view)
@@ -289,6 +290,12 @@ def _batches(request: Request, positions: list[int]) -> Iterator[list[int]]:
 def _note_edit(owner: "weakref.ref[Aliases]") -> None:
     if (aliases := owner()) is not None:
         aliases._ids = None
+
+
+def _keep_unpacked(owner: "weakref.ref[Aliases]", array: Stowed) -> None:
+    """Until the next step. Adam's `m` is packed against `v`, which the program may write later."""
+    if array.lend is not None and (aliases := owner()) is not None:
+        aliases._optimizer._engine.lend(array)
 
 
 def _storage_is_gone(

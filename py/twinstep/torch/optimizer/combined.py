@@ -1,15 +1,16 @@
 """CombinedOptimizer."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate, chain, pairwise
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from typing_extensions import override
 
 from twinstep._core import same_objects
 from twinstep.core.atomic import Action
+from twinstep.core.checkpoint.foreign import unsavable
 from twinstep.core.combined import Combination, ForeignState, Member
 from twinstep.core.gradients.clip import LimitClips
 from twinstep.core.gradients.find import Grads, gradients_of, own_gradients
@@ -25,50 +26,17 @@ from twinstep.torch.framework import FRAMEWORK
 from twinstep.torch.optimizer import state_dict as stock_format
 from twinstep.torch.optimizer import wrappers
 from twinstep.torch.optimizer.base import Clip, TorchOptimizer
+from twinstep.torch.optimizer.members import (
+    States,
+    common_defaults,
+    follow_cyclic_momentum,
+    parameters_of,
+)
 
 # The first group's key for our extras, as text. torch.distributed.checkpoint keeps only the state
 # and the groups, and of those only the keys that the live groups have.
 _NOTE = "combined"
 _NOT_STATE = ("params", "param_names", "lr", "initial_lr", "grad_clip", _NOTE)
-
-
-class _States(MutableMapping[Any, Any]):
-    """The members' `state` as one. An entry is in that of the member which has its parameter."""
-
-    def __init__(self, members: Iterable[Member]) -> None:
-        self._members = list(members)
-        self._owners: dict[int, Member] = {}
-
-    def _of(self, key: Any) -> Any:
-        if id(key) not in self._owners:
-            self._owners = {id(p): member for member in self._members for p in _parameters(member)}
-        holder = next((member for member in self._members if key in member.state), None)
-        return (holder or self._owners.get(id(key), self._members[0])).state
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._of(key)[key]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._of(key)[key] = value
-
-    def __delitem__(self, key: Any) -> None:
-        del self._of(key)[key]
-
-    def __contains__(self, key: object) -> bool:
-        return any(key in member.state for member in self._members)
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401 (a lookup would add an entry)
-
-    def __iter__(self) -> Iterator[Any]:
-        return chain.from_iterable(member.state for member in self._members)
-
-    def __len__(self) -> int:
-        return sum(len(member.state) for member in self._members)
-
-
-def _parameters(member: Member) -> list[torch.Tensor]:
-    return list(chain.from_iterable(group["params"] for group in member.param_groups))
 
 
 class CombinedOptimizer(Combination, TorchOptimizer):
@@ -98,8 +66,7 @@ class CombinedOptimizer(Combination, TorchOptimizer):
     ) -> None:
         self._take_members(optimizers, skip_spikes, process_group)
         self.grad_clip = grad_clip
-        first, *others = (member.defaults for member in self.optimizers)
-        defaults = {key: value for key, value in first.items() if all(key in d for d in others)}
+        defaults = common_defaults(self.optimizers)
         stock.Optimizer.__setstate__(self, {"defaults": defaults})  # which adds the hooks
         self._start_engine()
         self._request()
@@ -110,33 +77,46 @@ class CombinedOptimizer(Combination, TorchOptimizer):
         self._limit_clips = LimitClips(ClipGradByGlobalNorm)
         self._takes_stock_scale = None
         self._trainer_clip = vars(self).get("_trainer_clip")
-        self._groups: list[dict[str, Any]] = []
-        self._states = _States(self.optimizers)
+        self._groups: list[dict[str, Any]] = []  # the list that programs get, and may edit
+        self._groups_shown: list[dict[str, Any]] = []
+        self._states = States(self.optimizers)
 
     # The members, seen as one.
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        groups = list(chain.from_iterable(member.param_groups for member in self.optimizers))
-        if not same_objects(groups, self._groups):
-            self._groups = groups
-        if groups:
-            groups[0].setdefault(_NOTE, None)
+        self._follow_groups()
         return self._groups
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._groups, self._groups_shown = [], []
         for member, own in zip(self.optimizers, self._split(groups), strict=True):
             member.param_groups = own
+
+    def _follow_groups(self) -> None:
+        """Takes a program's edits of the list to the members, and their own edits into the list."""
+        if not same_objects(self._groups, self._groups_shown):
+            self.param_groups = self._groups
+        for member in self.optimizers:
+            follow_cyclic_momentum(member)
+        groups = list(chain.from_iterable(member.param_groups for member in self.optimizers))
+        if not same_objects(groups, self._groups):
+            self._groups, self._groups_shown = groups, groups.copy()
+        if groups:
+            groups[0].setdefault(_NOTE, None)
 
     def _split(self, groups: list[Any]) -> list[list[Any]]:
         ends = [0, *accumulate(len(member.param_groups) for member in self.optimizers)]
         if len(groups) != ends[-1]:
-            raise ValueError(f"the members have {ends[-1]} parameter groups, got {len(groups)}")
+            raise ValueError(
+                f"the members have {ends[-1]} parameter groups, got {len(groups)}; add or remove "
+                "a group in one of optimizer.optimizers"
+            )
         return [groups[begin:end] for begin, end in pairwise(ends)]
 
     @property  # type: ignore[override]
-    def state(self) -> _States:
+    def state(self) -> States:
         return self._states
 
     @state.setter
@@ -155,7 +135,7 @@ class CombinedOptimizer(Combination, TorchOptimizer):
 
     @override
     def _parameters_of(self, member: Member) -> list[torch.Tensor]:
-        return _parameters(member)
+        return parameters_of(member)
 
     @override
     def _has_clip(self, member: Member) -> bool:
@@ -169,6 +149,15 @@ class CombinedOptimizer(Combination, TorchOptimizer):
         for member in self.optimizers:
             member.zero_grad(set_to_none)
 
+    def train(self) -> None:
+        """Trainers call this and `eval` for schedule-free optimizers, which then swap weights."""
+        for member in self.optimizers:
+            getattr(member, "train", lambda: None)()
+
+    def eval(self) -> None:
+        for member in self.optimizers:
+            getattr(member, "eval", lambda: None)()
+
     # The step.
 
     def _clip(self) -> Any:
@@ -177,6 +166,7 @@ class CombinedOptimizer(Combination, TorchOptimizer):
 
     @override
     def _request(self) -> Request:
+        self._follow_groups()
         clip = self._clip()
         return self._request_with(clip if clip is not None and is_fusable(clip) else None)
 
@@ -239,18 +229,34 @@ class CombinedOptimizer(Combination, TorchOptimizer):
 
     @override
     def _written(self) -> dict[str, Any]:
-        """The members' state dicts in one, with their parameters numbered through."""
-        state, groups, rests, first = dict[int, Any](), [], [], 0
+        """The members' state dicts in one, with their parameters numbered through.
+
+        torch.distributed.checkpoint loads only into the entries that a state dict has. It steps
+        once to create them, unless some member has state from the start, as Adagrad does.
+        """
+        self._follow_groups()
+        for ours in self._ours() if self.state else ():
+            if not (member := cast(TorchOptimizer, ours)).state:
+                member._adopt_edited_state(request := member._request())
+                trained = [
+                    i for i, param in enumerate(parameters_of(member)) if param.requires_grad
+                ]
+                member._engine.create_state(request, trained)
+                member._state_changed()
+        state, groups, rests, first, stateful = dict[int, Any](), [], [], 0, []
         for member in self.optimizers:
             saved = dict(member.state_dict())
             own_state, own_groups = dict(saved.pop("state")), saved.pop("param_groups")
+            stateful.append(any(own_state.values()))
+            if not own_state and self.state:  # That loader also wants an entry for each parameter.
+                own_state = {n: {} for group in own_groups for n in group["params"]}
             for group in own_groups:
                 groups.append(group | {"params": [first + number for number in group["params"]]})
                 state |= {first + n: own_state.pop(n) for n in group["params"] if n in own_state}
             rests.append(saved | {"state": own_state} if own_state else saved)
-            first += len(_parameters(member))
+            first += len(parameters_of(member))
         groups = [{k: v for k, v in group.items() if k != _NOTE} for group in groups]
-        groups[0][_NOTE] = json.dumps(self._extras())
+        groups[0][_NOTE] = json.dumps(self._extras() | {"stateful": stateful})
         return {"state": state, "param_groups": groups, "members": rests}
 
     def _of_members(self, saved: Mapping[str, Any]) -> Iterator[tuple[Member, dict[str, Any]]]:
@@ -263,7 +269,7 @@ class CombinedOptimizer(Combination, TorchOptimizer):
                 f"the state dict has state for {next(iter(strangers))!r}, which is in no group"
             )
         for member, own, rest in zip(self.optimizers, groups, rests, strict=True):
-            keys = [key for group in own for key in group["params"] if key in saved["state"]]
+            keys = [key for group in own for key in group["params"] if saved["state"].get(key)]
             state = rest.get("state", {}) | {key: saved["state"][key] for key in keys}
             own = [{k: v for k, v in group.items() if k != _NOTE} for group in own]
             yield member, {**rest, "state": state, "param_groups": own}
@@ -271,9 +277,15 @@ class CombinedOptimizer(Combination, TorchOptimizer):
     @override
     def _prepare_saved(self, saved: dict[str, Any]) -> list[Action]:
         note = stock_format.read_groups(saved, self.param_groups)[0].get(_NOTE)
-        actions = [self._prepare_load(self._request(), {}, note and json.loads(note))]
-        foreign = []
-        for member, own in self._of_members(saved):
+        extras = json.loads(note) if note else None
+        stateful = extras.pop("stateful") if extras else []
+        actions, foreign = [self._prepare_load(self._request(), {}, extras)], []
+        for index, (member, own) in enumerate(self._of_members(saved)):
+            if any(stateful[index : index + 1]) and saved["state"] and not own["state"]:
+                raise ValueError(
+                    f"optimizer {index} had state when it was saved, and the state dict has none "
+                    "for it. Take one step before a load with torch.distributed.checkpoint."
+                )
             if isinstance(member, TorchOptimizer):
                 actions += member._prepare_state_dict(own)
             else:
@@ -284,18 +296,19 @@ class CombinedOptimizer(Combination, TorchOptimizer):
     @override
     def _foreign_state(self, member: Member) -> ForeignState:
         """Some optimizers keep state in their groups. The rate is a scheduler's to restore."""
-        by_param = {id(p): member.state[p] for p in _parameters(member) if p in member.state}
-        groups = [
-            {key: value for key, value in group.items() if key not in _NOT_STATE}
-            for group in member.param_groups
-        ]
+        self._follow_groups()
+        saved = dict(member.state_dict())
+        state, groups = dict(saved.pop("state")), saved.pop("param_groups")
+        numbers = chain.from_iterable(group["params"] for group in groups)
+        pairs = zip(numbers, map(id, parameters_of(member)), strict=True)
+        by_param = {key: state.pop(n) for n, key in pairs if n in state}
+        for key in (*saved, *state):
+            raise unsavable(member, f"{key!r}", "which belongs to no parameter")
+        groups = [{k: v for k, v in group.items() if k not in _NOT_STATE} for group in groups]
         try:
             return by_param, json.loads(json.dumps(groups))
         except TypeError as error:
-            raise TypeError(
-                f"a checkpoint file cannot hold the groups of {type(member).__name__} ({error}); "
-                "save the optimizer's state_dict()"
-            ) from None
+            raise unsavable(member, "the groups", f"since an {error}") from None
 
     @override
     def _foreign_state_dict(self, member: Member, state: ForeignState) -> dict[str, Any]:
@@ -305,7 +318,7 @@ class CombinedOptimizer(Combination, TorchOptimizer):
         for own, values in zip(saved["param_groups"], groups, strict=True):
             own |= {k: tuple(v) if isinstance(own.get(k), tuple) else v for k, v in values.items()}
         numbers = chain.from_iterable(group["params"] for group in saved["param_groups"])
-        pairs = zip(numbers, map(id, _parameters(member)), strict=True)
+        pairs = zip(numbers, map(id, parameters_of(member)), strict=True)
         return saved | {"state": {n: by_param[key] for n, key in pairs if by_param.get(key)}}
 
     @override
@@ -323,3 +336,10 @@ class CombinedOptimizer(Combination, TorchOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         names = "optimizers", "defaults", "grad_clip", "_trainer_clip"
         return self._without_engine({name: vars(self)[name] for name in names})
+
+    @override
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        of_members = state.keys() & {"state", "param_groups"}
+        super().__setstate__({key: state[key] for key in state.keys() - of_members})
+        for key in of_members:
+            setattr(self, key, state[key])

@@ -20,6 +20,7 @@ class Source:
 
     array: Stowed
     on_replacement: Callable[[], None]
+    before_write: Callable[[Stowed], None]
 
 
 def _whole(values: torch.Tensor) -> torch.Tensor:
@@ -106,6 +107,7 @@ class Window(torch.Tensor):
                 given = args[index] if index < len(args) else kwargs.get(argument.name)
                 for window in tree_leaves(given):
                     if isinstance(window, cls) and isinstance(window.source, Source):
+                        window.source.before_write(window.source.array)
                         window.source.array.write(wholes[window.source])
         return result
 
