@@ -4,6 +4,8 @@ import math
 import re
 import sys
 
+import pytest
+
 import twinstep
 from helpers import ROOT, get_driver, run_python
 from twinstep import __main__ as command_line
