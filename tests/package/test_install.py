@@ -44,6 +44,18 @@ for _ in range(100):
     losses.append(loss.item())
 assert losses[-1] < losses[0] / 10, losses
 """
+STOCK_LOOP = """
+import {0}
+model = {0}.nn.Linear(8, 2)
+{1}
+model({0}.ones([8])).sum().backward()
+opt.step()
+assert int(opt.skipped_steps) == 0  # which stock lacks
+"""
+STOCK_OPTIMIZERS = {
+    "torch": "opt = torch.optim.AdamW(model.parameters())",
+    "paddle": "opt = paddle.optimizer.AdamW(parameters=model.parameters())",
+}
 GPU_TENSOR = """
 import ctypes as c
 from twinstep import _core
@@ -132,6 +144,8 @@ def test_check_and_a_training_loop_pass_with_one_framework(user, only, name):
     assert re.findall(r"^(\w+) \S+; GPUs", output, re.MULTILINE) == [name]
     assert "All bits are as specified" in output
     user.run("-c", LOOPS[name] + TRAIN, PYTHONPATH=only[name], PATH="")
+    (user.folder / "train.py").write_text(STOCK_LOOP.format(name, STOCK_OPTIMIZERS[name]))
+    user.run("-m", "twinstep", "run", "train.py", PYTHONPATH=only[name])
 
 
 def test_a_wheel_built_beside_the_frameworks_needs_no_compiler(source, only, tmp_path):
@@ -144,6 +158,8 @@ def test_a_wheel_built_beside_the_frameworks_needs_no_compiler(source, only, tmp
     for name in FRAMEWORKS:
         variables = {"PYTHONPATH": f"{only[name]}:{required}", "PATH": ""}
         assert "twinstep: compiling" not in user.run("-c", LOOPS[name] + TRAIN, **variables)
+        (user.folder / "train.py").write_text(STOCK_LOOP.format(name, STOCK_OPTIMIZERS[name]))
+        user.run("-m", "twinstep", "run", "train.py", **variables)
     assert len(list(user.packages.glob("twinstep/prebuilt/*"))) == len(FRAMEWORKS)
 
 
