@@ -3,8 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 CORE_SOURCES := setup.py $(shell find common_csrc -type f)
 CPP_SOURCES := $(shell find common_csrc paddle_ops torch_ops tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+BUILD_TESTS := tests/package/test_install.py tests/numerics/test_standalone.py
 
-.PHONY: build test compat demo bench lint format trainers-test gpu-test paddle-gpu-test clean
+.PHONY: build test build-test compat demo bench lint format trainers-test gpu-test paddle-gpu-test clean
 
 build: .venv/.built
 
@@ -19,7 +20,11 @@ build: .venv/.built
 	touch $@
 
 test: build
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(BUILD_TESTS:%=--ignore=%) $(ARGS)
+
+# The tests that compile the core again: clean installs, sanitizers, Arm and other vector widths.
+build-test: build
+	$(BIN)/python -m pytest $(BUILD_TESTS) $(ARGS)
 
 # The trainers that cannot share .venv: PaddleFormers, torchtitan and transformers 4.
 trainers-test: build
