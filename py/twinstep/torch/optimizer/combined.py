@@ -278,7 +278,7 @@ class CombinedOptimizer(Combination, TorchOptimizer):
     def _prepare_saved(self, saved: dict[str, Any]) -> list[Action]:
         note = stock_format.read_groups(saved, self.param_groups)[0].get(_NOTE)
         extras = json.loads(note) if note else None
-        stateful = extras.pop("stateful") if extras else []
+        stateful = extras.pop("stateful", []) if extras else []
         actions, foreign = [self._prepare_load(self._request(), {}, extras)], []
         for index, (member, own) in enumerate(self._of_members(saved)):
             if any(stateful[index : index + 1]) and saved["state"] and not own["state"]:
