@@ -9,7 +9,15 @@ import numpy as np
 import pytest
 
 from emulated_gpu import EmulatedGpu
-from helpers import assert_same_bits, get_driver, load_state, normal, snapshot, with_grads
+from helpers import (
+    assert_same_bits,
+    get_driver,
+    load_state,
+    need_paddle,
+    normal,
+    snapshot,
+    with_grads,
+)
 from runs import Run
 from twinstep.tools import reference
 from twinstep.tools.drivers import FRAMEWORKS
@@ -77,6 +85,7 @@ def test_stock_state_loads_and_stock_loads_it(cpu):
 @pytest.mark.parametrize("steps_before", [1, 4])
 def test_a_load_into_the_tensors_of_a_state_dict_counts(cpu, steps_before):
     """As distributed checkpoints load. They may drop the dict and never call load_state_dict."""
+    need_paddle(cpu, (3, 0), "a state dict holds copies")
     (saved, saved_params), (optimizer, params) = stepped(cpu, 4), stepped(cpu, steps_before, seed=1)
     targets = moments_in(cpu, optimizer.state_dict())
     optimizer.state_dict()

@@ -82,7 +82,7 @@ def point_a_weight_at(loop, tensor):
     if loop.d.name == "torch":
         loop.params[0].data = tensor
     else:
-        loop.params[0].get_tensor()._share_data_nocheck_with(tensor.get_tensor())
+        loop.params[0].get_tensor()._share_data_with(tensor.get_tensor())
 
 
 def load_other_state(loop):
