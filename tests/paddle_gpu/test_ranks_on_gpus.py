@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from ranks.launch import cases_of, launch
+from ranks.launch import assert_passed, cases_of, launch
 from runs import Run
 
 pytestmark = pytest.mark.gpu
@@ -29,10 +29,4 @@ def job(tmp_path_factory):
 
 @pytest.mark.parametrize(("modules", "case"), [(m, case) for m in JOBS for case in cases_of(m)])
 def test_on_two_gpus(job, d, second, modules, case):
-    ranks = job(d, modules)
-    for rank, (_, log, report) in enumerate(ranks):
-        if report.get(case):
-            pytest.fail(f"rank {rank}: {report[case]}\n{log[-2000:]}", pytrace=False)
-    for code, log, report in ranks:
-        if case not in report:
-            pytest.fail(f"it did not get this far (exit {code}):\n{log[-500:]}", pytrace=False)
+    assert_passed(job(d, modules), case)

@@ -70,6 +70,18 @@ def launch(framework, size, module, folder, timeout=TIMEOUT, device="cpu"):
     ]
 
 
+def assert_passed(ranks, case):
+    """`ranks` is what `launch` has returned."""
+    faults = [
+        f"rank {rank}: {report[case]}\n{log[-2000:]}"
+        for rank, (_, log, report) in enumerate(ranks)
+        if report.get(case)
+    ]
+    assert not faults, "\n".join(faults)
+    for code, log, report in ranks:
+        assert case in report, f"it did not get this far (exit code {code}):\n{log[-2000:]}"
+
+
 def cases_of(modules):
     """By name. Modules that are joined by "+" share a launch. One without a dot is in here."""
     return {

@@ -12,7 +12,7 @@ import pytest
 
 from emulated_gpu import EmulatedGpu
 from helpers import ROOT, assert_same_bits, get_driver, normal, run_python
-from ranks.launch import cases_of, free_ports, launch
+from ranks.launch import assert_passed, cases_of, free_ports, launch
 from runs import Run
 from twinstep.core.framework.ranks import Alone
 from twinstep.core.zero.span import Span
@@ -59,12 +59,7 @@ def job(tmp_path_factory):
 )
 def test_on_several_ranks(job, framework, size, module, case):
     folder, ranks = job(framework, size, module)
-    faults = [
-        f"rank {i}: {report[case]}" for i, (_, _, report) in enumerate(ranks) if report.get(case)
-    ]
-    assert not faults, "\n".join(faults)
-    for code, log, report in ranks:
-        assert case in report, f"it did not get this far (exit code {code}):\n{log[-2000:]}"
+    assert_passed(ranks, case)
     if "checkpoints_cross" in case:
         assert_checkpoint_continues(framework, folder)
 

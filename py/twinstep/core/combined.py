@@ -51,7 +51,7 @@ class Combination(FusedOptimizer):
         """Returns what the member must load to have this state."""
 
     @abstractmethod
-    def _prepare_gradients(self) -> None:
+    def _prepare_gradients(self, request: Request) -> None:
         """Runs this optimizer's own engine."""
 
     def _take_members(
@@ -127,8 +127,9 @@ class Combination(FusedOptimizer):
         if foreign:
             fw.refuse_capture(f"the step of a {type(foreign[0]).__name__} in a CombinedOptimizer")
         with fw.no_grad():
+            engine.provide_guards(request := self._request())
             self._rehearse(ours)
-        self._prepare_gradients()
+        self._prepare_gradients(request)
         scaling = Scaling(found_inf=engine.counter("outcome"), prepared=engine.tallies)
         for member in ours:
             try:
@@ -142,15 +143,13 @@ class Combination(FusedOptimizer):
 
     def _rehearse(self, ours: Sequence[FusedOptimizer]) -> None:
         """What one of ours would refuse must be refused before another has stepped."""
-        engine = self._engine
-        engine.provide_guards(self._request())
         for member in ours:
             member._adopt_edited_state(request := member._request())
             steady = member._engine.steady
             if steady is not None and all_hold(steady.checks) and steady.covers():
                 request.settings(self._fw)
             else:
-                member._engine.rehearse(request, member._gradients(request), engine.tallies)
+                member._engine.rehearse(request, member._gradients(request), self._engine.tallies)
 
     def _load_foreign(self, loads: Sequence[tuple[Member, Any]]) -> None:
         """They cannot check a state dict without loading it. If one raises, the others go back."""

@@ -18,12 +18,13 @@ from twinstep.core import checks
 from twinstep.core.notices import TwinstepWarning
 from twinstep.paddle import ClipGradByAdaptiveNorm, CombinedOptimizer
 from twinstep.paddle.framework import FRAMEWORK
+from twinstep.paddle.optimizer.state.state_dict import without_tags
 
 FILE, _VERSION = "twinstep.pdstate", 1
 
 
 def _stock_entries(state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    return {key: value for key, value in state_dict().items() if not key.endswith("twinstep_0")}
+    return without_tags(state_dict())
 
 
 def show_stock_entries(optimizer: Any) -> None:

@@ -66,8 +66,8 @@ def tensor_of(fw: Framework, array: np.ndarray, flipped: bool) -> Tensor:
     return fw.permute(tensor, (1, 0)) if by_strides else tensor
 
 
-def _has_state(match: Match) -> bool:
-    return bool(match.saved.parts.keys() - {"model", *TALLY})
+def _state_parts(match: Match) -> set[str]:
+    return match.saved.parts.keys() - {"model", *TALLY}
 
 
 class StateLoad:
@@ -88,7 +88,7 @@ class StateLoad:
         check_rule(request.rule, file.extras["rule"])
         positions, extras = positions_in(request, self._model), file.extras
         for key, match in self._matches.items():
-            if key not in positions and _has_state(match):
+            if key not in positions and _state_parts(match):
                 raise ValueError(
                     f"{match.item.name!r} has optimizer state, but is not in this optimizer"
                 )
@@ -118,7 +118,7 @@ class StateLoad:
         request = request._replace(labels=labels)
         state_request = optimizer._state_request(request)
         for key, match in self._matches_of(request.params).items():
-            if _has_state(match) or fw.dtype(match.item.tensor) == "float32":
+            if _state_parts(match) or fw.dtype(match.item.tensor) == "float32":
                 spec = state_request.wanted(fw, positions[key]).spec
                 arrays = _arrays_for_optimizer(match, request.rule, spec)
                 self.weights[key] = arrays.pop("model")
@@ -143,7 +143,7 @@ class StateLoad:
                 continue
             by_param = {}
             for key, match in self._matches_of(optimizer._parameters_of(member)).items():
-                parts = match.saved.parts.keys() - {"model", *TALLY}
+                parts = _state_parts(match)
                 is_moved = match.flipped or file.framework != self._fw.name
                 if parts and (is_moved or not all(part.startswith(FOREIGN) for part in parts)):
                     raise ValueError(

@@ -85,9 +85,10 @@ class StateStore:
         wanted parameter without one starts afresh. The `dropped` ones lose their state.
         """
         fw, by_param, writes = self._fw, self.by_param, list[Write]()
-        if records or len(self.missing(wanted)) < len(wanted):
+        missing = self.missing(wanted)
+        if records or len(missing) < len(wanted):
             self.wait_for_offloaded()
-        fresh = {id(held.param): held for held in self._allocate(self.missing(wanted))}
+        fresh = {id(held.param): held for held in self._allocate(missing)}
         loaded = {id(w.param): fresh.get(id(w.param)) or by_param[id(w.param)] for w in wanted}
         for _, param, _, weight in wanted:
             own = self._writes(loaded[id(param)], weight, records.get(id(param), {}))

@@ -190,10 +190,9 @@ class CombinedOptimizer(Combination, PaddleOptimizer):
         return clip and clip_in_place
 
     @override
-    def _prepare_gradients(self) -> None:
+    def _prepare_gradients(self, request: Request) -> None:
         found_inf, self._found_inf = self._found_inf, None
         with paddle.no_grad():
-            request = self._request()
             self._before_step(request)
             params, other_clip = request.params, self._other_clip(request)
             if FRAMEWORK.has_ranks():

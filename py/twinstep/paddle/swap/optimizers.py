@@ -24,7 +24,7 @@ from twinstep.paddle.framework import FRAMEWORK
 from twinstep.paddle.optimizer import FusedAdam, FusedAdamW, FusedMomentum, FusedSGD
 from twinstep.paddle.optimizer.base import PaddleOptimizer
 from twinstep.paddle.optimizer.groups import Groups, groups_of, parameters_of
-from twinstep.paddle.optimizer.state.state_dict import is_trained, parameter_name
+from twinstep.paddle.optimizer.state.state_dict import is_trained, parameter_name, without_tags
 
 _NOT_KEPT = ("_accumulators", "_master_weights", "_multi_precision", "clear_gradients")
 # Stock's set of the parameters that have state, in Paddle 3 and in Paddle 2.
@@ -42,9 +42,8 @@ def _powers(state: Mapping[str, Any]) -> list[float]:
 
 
 class _StandIn(OptimizerStandIn, PaddleOptimizer):
-    _lent_powers: (
-        tuple[dict[str, Any], list[float]] | None
-    )  # the last state dict, and its beta powers
+    # The last state dict, and its beta powers.
+    _lent_powers: tuple[dict[str, Any], list[float]] | None
 
     @override
     @classmethod
@@ -94,15 +93,15 @@ class _StandIn(OptimizerStandIn, PaddleOptimizer):
     def state_dict(self) -> dict[str, Any]:
         """Tools that load in place need exactly stock's keys."""
         self._take_back_powers()
-        state = {k: v for k, v in super().state_dict().items() if not k.endswith("twinstep_0")}
+        state = without_tags(super().state_dict())
         self._lent_powers, self._engine.steady = (dict(state), _powers(state)), None
         return state
 
     def _take_back_powers(self) -> None:
         """Stock's state dict holds the live powers, and tools load into it. Ours holds copies."""
         if self._lent_powers is not None:
-            (state, as_lent_powers), self._lent_powers = self._lent_powers, None
-            if _powers(state) != as_lent_powers:
+            (state, as_lent), self._lent_powers = self._lent_powers, None
+            if _powers(state) != as_lent:
                 now = super().state_dict()
                 self.set_state_dict(state | {"LR_Scheduler": now.get("LR_Scheduler")})
 

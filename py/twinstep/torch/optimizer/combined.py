@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate, chain, pairwise
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import torch
 from typing_extensions import override
@@ -180,9 +180,8 @@ class CombinedOptimizer(Combination, TorchOptimizer):
         return None if clip is request.groups[0].clip else clip_all
 
     @override
-    def _prepare_gradients(self) -> None:
-        request, engine = self._request(), self._engine
-        foreign = self._foreign_positions(request)
+    def _prepare_gradients(self, request: Request) -> None:
+        engine, foreign = self._engine, self._foreign_positions(request)
         with torch.no_grad():
             self._warn_if_lossy(own_gradients(FRAMEWORK, [request.params[i] for i in foreign]))
             given: list[Any] = gradients_of(request.params)
@@ -227,28 +226,28 @@ class CombinedOptimizer(Combination, TorchOptimizer):
     def _live_records(self, request: Request) -> dict[int, Record]:
         return {}
 
-    @override
-    def _written(self) -> dict[str, Any]:
-        """The members' state dicts in one, with their parameters numbered through.
-
-        torch.distributed.checkpoint loads only into the entries that a state dict has. It steps
-        once to create them, unless some member has state from the start, as Adagrad does.
-        """
-        self._follow_groups()
-        for ours in self._ours() if self.state else ():
-            if not (member := cast(TorchOptimizer, ours)).state:
+    def _create_missing_state(self) -> None:
+        """torch.distributed.checkpoint loads only into the entries that a state dict has. It steps
+        once to create them, unless some member has state from the start, as Adagrad does."""
+        for member in self.optimizers:
+            if isinstance(member, TorchOptimizer) and not member.state:
                 member._adopt_edited_state(request := member._request())
-                trained = [
-                    i for i, param in enumerate(parameters_of(member)) if param.requires_grad
-                ]
+                trained = [i for i, p in enumerate(parameters_of(member)) if p.requires_grad]
                 member._engine.create_state(request, trained)
                 member._state_changed()
+
+    @override
+    def _written(self) -> dict[str, Any]:
+        """The members' state dicts in one, with their parameters numbered through."""
+        self._follow_groups()
+        if self.state:
+            self._create_missing_state()
         state, groups, rests, first, stateful = dict[int, Any](), [], [], 0, []
         for member in self.optimizers:
             saved = dict(member.state_dict())
             own_state, own_groups = dict(saved.pop("state")), saved.pop("param_groups")
             stateful.append(any(own_state.values()))
-            if not own_state and self.state:  # That loader also wants an entry for each parameter.
+            if not own_state and self.state:  # A distributed checkpoint wants an entry for each.
                 own_state = {n: {} for group in own_groups for n in group["params"]}
             for group in own_groups:
                 groups.append(group | {"params": [first + number for number in group["params"]]})
@@ -302,8 +301,8 @@ class CombinedOptimizer(Combination, TorchOptimizer):
         numbers = chain.from_iterable(group["params"] for group in groups)
         pairs = zip(numbers, map(id, parameters_of(member)), strict=True)
         by_param = {key: state.pop(n) for n, key in pairs if n in state}
-        for key in (*saved, *state):
-            raise unsavable(member, f"{key!r}", "which belongs to no parameter")
+        if others := [*saved, *state]:
+            raise unsavable(member, repr(others[0]), "which belongs to no parameter")
         groups = [{k: v for k, v in group.items() if k not in _NOT_STATE} for group in groups]
         try:
             return by_param, json.loads(json.dumps(groups))

@@ -121,6 +121,11 @@ def write(
     return state | {"master_weights": masters} if masters else state, counts
 
 
+def without_tags(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Only the entries that stock's state dict has too."""
+    return {key: value for key, value in state.items() if not key.endswith(_LONE_TAG)}
+
+
 def _by_parameter(state: Mapping[str, Any], names: StockNames, request: Request) -> Saved:
     kinds, prefix = "|".join([*names.kinds, _TAG]), names.prefix
     pattern = re.compile(rf"(.+?)(?:{_MASTER})?_(?:{re.escape(prefix)})?({kinds})_\d+")
