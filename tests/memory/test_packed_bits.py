@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 
 import twinstep
-from helpers import INF, NAN, array, assert_same_bits, load_state, normal, snapshot, with_grads
+from helpers import (
+    INF,
+    NAN,
+    array,
+    assert_same_bits,
+    load_state,
+    need_paddle,
+    normal,
+    snapshot,
+    with_grads,
+)
 from twinstep import _core
 from twinstep.tools import reference
 from twinstep.tools.check.scenario import Scenario, first_difference
@@ -79,28 +89,20 @@ def test_an_unchecked_nan_shows_in_its_weight_and_spares_its_block(d, rule):
 
 
 def test_every_size_of_tensor(d):
-    sizes = [
-        (),
-        (0,),
-        (1,),
-        (31,),
-        (32,),
-        (33,),
-        (255,),
-        (257,),
-        (512,),
-        (513,),
-        (4097,),
-        (9, 1000),
-    ]
-    tensors = tuple((shape, "bfloat16", "bfloat16", 0) for shape in sizes if shape != (0,))
+    sizes = (), (1,), (31,), (32,), (33,), (255,), (257,), (512,), (513,), (4097,), (9, 1000)
+    tensors = tuple((shape, "bfloat16", "bfloat16", 0) for shape in sizes)
     scenario = Scenario(3, tensors, master_weights="remainder", moment_dtype="int8")
     assert first_difference(scenario.play(d), scenario.expected()) is None
+
+
+def test_an_empty_tensor(d):
+    if d.device == "cuda":
+        need_paddle(d, (3, 0), "an empty tensor on a GPU gets no state")
     params = with_grads(d, normal(0), normal(3))
     optimizer = d.optimizer(params, moment_dtype="int8")
     optimizer.step()
     load_state(optimizer, optimizer.state_dict())
-    assert [len(d.state(optimizer, p).get("exp_avg", [])) for p in params] == [0, 3]
+    assert [len(d.state(optimizer, p)["exp_avg"]) for p in params] == [0, 3]
 
 
 def test_a_weight_that_is_not_aligned_keeps_its_neighbours(d):

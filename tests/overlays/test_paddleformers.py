@@ -1,9 +1,12 @@
 """The PaddleFormers Trainer, beside its stock AdamW."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 from helpers import assert_same_bits
+from released import SAMPLES
 from trainer_ranks import launched_tests
 
 paddleformers = pytest.importorskip("paddleformers", reason="`make trainers-test` installs it")
@@ -71,6 +74,15 @@ def test_compact_masters_resume_exactly_or_are_refused_first(tmp_path, masters, 
 @pytest.mark.parametrize("layout", runs.FORMATS)
 def test_step_counts_stay_exact_once_the_powers_have_underflowed(tmp_path, layout):
     runs.check_resumes(tmp_path, {}, layout, adam_beta1=1e-20, adam_beta2=1e-20)
+
+
+def test_the_version_1_file_of_step_counts_loads(tmp_path):
+    settings = {"adam_beta1": 1e-20, "adam_beta2": 1e-20}
+    unbroken = runs.Run(tmp_path / "unbroken", {"seed": 3}, **settings).train()
+    shutil.copy(SAMPLES / "paddleformers-v1.pdstate", f"{unbroken.checkpoint}/twinstep.pdstate")
+    resumed = runs.Run(tmp_path / "resumed", {}, **settings).train(unbroken)
+    assert_same_bits(resumed.state(), unbroken.state())
+    assert "seed=3" in repr(resumed.optimizer)
 
 
 def test_without_a_limit_the_norm_is_logged_and_a_bad_step_skipped(tmp_path):
