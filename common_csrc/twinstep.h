@@ -109,7 +109,8 @@ typedef struct {
   double ratio, beta, warmup_steps;  // the adaptive clip's settings
 } ts_clip_state;
 
-enum { TS_NONE = -1, TS_MOST_ARRAYS = 3, TS_OWN_SETTINGS = 3 };
+// As a `step_at`, TS_IN_POWERS says that the powers alone hold the exact count.
+enum { TS_NONE = -1, TS_IN_POWERS = -2, TS_MOST_ARRAYS = 3, TS_OWN_SETTINGS = 3 };
 
 // One row of the int64 `plan`: what the caller believes of a weight, and where its state lies.
 // Each `*_at` indexes ts_step_args.state, and the matching `*_offset` counts that tensor's

@@ -88,6 +88,10 @@ ts_tensor view(const Tensor& t) {
 
 ts_tensor view(const OptionalTensor& t) { return t ? view(*t) : ts_tensor{}; }
 
+ts_tensor host_vector(const void* data, int64_t numel, int32_t dtype) {
+  return {const_cast<void*>(data), numel, nullptr, 0, dtype, TS_HOST, true};
+}
+
 // GCC finds that a function of prefetches has no effect, and drops each call that is not inlined.
 __attribute__((always_inline)) inline void prefetch(const phi::TensorBase* dense) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(dense) - 16;  // from its count of owners

@@ -93,6 +93,10 @@ inline void bind_count(Entry& entry, const ts_plan_row& plan, const StateTensors
     entry.powers[i] = state.part(plan.power_at[i], {dtype}, 0, 1);
   }
   if (plan.step_at == TS_NONE) return;
+  if (plan.step_at == TS_IN_POWERS && has_powers) {
+    entry.step_dtype = TS_INT64;  // with no `step`
+    return;
+  }
   entry.step = has_powers ? state.part(plan.step_at, {TS_INT64}, plan.step_offset, 2)
                           : state.part(plan.step_at, {TS_FLOAT32, TS_INT64, TS_FLOAT64},
                                        plan.step_offset, 1);

@@ -52,7 +52,9 @@ PYBIND11_MODULE(_core, m) {
   m.attr("APPLY") = int{TS_APPLY};
   m.attr("EACH") = int{TS_EACH};
   m.attr("HOST") = int{TS_HOST};
+  m.attr("STATE_DTYPES") = Codes{{"int16", TS_INT16}, {"int64", TS_INT64}, {"uint8", TS_UINT8}};
   m.attr("NONE") = int{TS_NONE};
+  m.attr("IN_POWERS") = int{TS_IN_POWERS};
   m.attr("SKIP_RING") = int{TS_SKIP_RING};
   m.attr("SKIP_SLOT_BITS") = int{TS_SKIP_SLOT_BITS};
   m.attr("RULES") = twinstep::describe_rules();

@@ -3,6 +3,7 @@
 // torch keeps a count. Paddle keeps each beta to the power of the next step, which is less exact.
 // Our Paddle optimizers keep both, and behind the count a checksum of the powers as they left them.
 // The count decides while the checksum fits. Once a program has written the powers, those decide.
+// A static program has only stock's variables, so there the count is found again from the powers.
 #pragma once
 
 #include "job.h"
@@ -43,10 +44,42 @@ TS_INLINE Age add_one(void* cell) {
   return {whole, false, {}, static_cast<double>(count - static_cast<T>(whole))};
 }
 
+// The largest exponent that leaves the power of `base` above `bound`, to within rounding.
+TS_INLINE int64_t last_exponent_above(double base, double bound) {
+  int64_t exponent = 0;
+  for (double power = 1; base < 1 && power * base > bound;) {
+    double factor = base;
+    int64_t stride = 1;
+    for (; power * (factor * factor) > bound; stride *= 2) factor *= factor;
+    power *= factor, exponent += stride;
+  }
+  return exponent;
+}
+
+// Sets the age to the step for which advance_powers leaves exactly these powers, if there is one.
+// Powers below 2^-100 are not searched, since they vanish beside 1 whatever the count.
+template <class T>
+TS_INLINE bool find_step_in_powers(const Entry& e, const double* betas, Age& age) {
+  const T first = *static_cast<T*>(e.powers[0]), second = *static_cast<T*>(e.powers[1]);
+  const T beta1 = static_cast<T>(betas[0]), beta2 = static_cast<T>(betas[1]);
+  const double power = beta1 > beta2 ? first : second;
+  if (!(power > 0x1p-100)) return false;
+  const int64_t last = last_exponent_above(beta1 > beta2 ? beta1 : beta2, power);
+  for (int64_t step = last + 1; step >= last && step > 0; --step) {
+    if (static_cast<T>(integer_power(beta1, step)) == first &&
+        static_cast<T>(integer_power(beta2, step)) == second) {
+      return age.step = step, true;
+    }
+  }
+  return false;
+}
+
 template <class T>
 TS_INLINE void advance_powers(const Entry& e, const double* betas, Age& age) {
   int64_t* checksum = e.step == nullptr ? nullptr : static_cast<int64_t*>(e.step) + 1;
-  age.has_powers = checksum == nullptr || *checksum != checksum_of_powers<T>(e);
+  const bool is_in_powers = checksum == nullptr && e.step_dtype != TS_ABSENT;
+  age.has_powers = is_in_powers ? !find_step_in_powers<T>(e, betas, age)
+                                : checksum == nullptr || *checksum != checksum_of_powers<T>(e);
   for (int i = 0; i < 2; ++i) {
     T& power = *static_cast<T*>(e.powers[i]);
     const T beta = static_cast<T>(betas[i]);

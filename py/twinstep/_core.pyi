@@ -10,6 +10,7 @@ class RuleDescription(TypedDict):
 
 CUDA_BUILD: str | None
 FLOAT_DTYPES: dict[str, int]
+STATE_DTYPES: dict[str, int]  # the others that state can have
 MASTERS: dict[str, int]
 REFILLS: dict[str, int]
 FP8_FORMATS: dict[str, int]
@@ -21,6 +22,7 @@ APPLY: int
 EACH: int  # a flag beside those phases, which judges each tensor alone
 HOST: int  # the device code of the CPU; a GPU's is its number
 NONE: int  # in a plan, in place of the index of a tensor that a parameter lacks
+IN_POWERS: int  # in place of the index of a count of steps that the powers of the betas hold
 SKIP_RING: int
 SKIP_SLOT_BITS: int
 RULES: dict[str, RuleDescription]

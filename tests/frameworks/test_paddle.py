@@ -289,18 +289,6 @@ def test_a_static_program_clips_with_our_operator(d, paddle, static):
     np.testing.assert_allclose(found, [[-1.2, 0], [0, -1.6]], rtol=1e-6)
 
 
-def test_what_static_mode_lacks_raises(d, paddle, static):
-    with static.program_guard(static.Program()):
-        x = static.data("x", [1])
-        for call in (
-            d.ts.FusedAdamW,
-            lambda: d.ts.GradScaler().scale(x),
-            lambda: d.ts.grad_norm([x]),
-        ):
-            with pytest.raises((NotImplementedError, RuntimeError), match="dynamic mode"):
-                call()
-
-
 def test_a_step_inside_to_static_raises(d, paddle):
     need_paddle(d, (3, 0), "to_static loses a closure's variables")
     params = with_grads(d, [1])

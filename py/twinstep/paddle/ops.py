@@ -43,7 +43,7 @@ _WHOLE = {int}
 ASK_PADDLE_FOR_STREAM = -1
 
 
-def _as_bits(numbers: Sequence[float]) -> Sequence[int]:
+def as_bits(numbers: Sequence[float]) -> Sequence[int]:
     kinds = "".join(["d" if isinstance(number, float) else "q" for number in numbers])
     return struct.unpack("q" * len(kinds), struct.pack(kinds, *numbers))
 
@@ -83,7 +83,7 @@ def call(
     if stream is None:
         stream = stream_of(device) if device.is_gpu_place() else 0
     if not _WHOLE.issuperset(map(type, numbers)):
-        numbers = _as_bits(numbers)
+        numbers = as_bits(numbers)
     try:
         return _run_custom_op(
             f"twinstep_{op}", *tensors, [*numbers, threads.chosen or _CPUS, stream]

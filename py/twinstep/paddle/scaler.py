@@ -180,7 +180,10 @@ class GradScaler(LossScaler, stock.GradScaler):
     def scale(self, var: Any) -> Any:
         """Multiplies a tensor, or nested lists and tuples of them, by the scale."""
         if self._enabled and not paddle.in_dynamic_mode():
-            raise NotImplementedError("twinstep's GradScaler runs in dynamic mode only")
+            raise NotImplementedError(
+                "twinstep's GradScaler runs in dynamic mode only. In a static program, our "
+                "optimizers work with paddle.amp.GradScaler."
+            )
         if FRAMEWORK.is_tensor(var) and not var._is_initialized():  # another stage's loss
             self._scale_seen = True
             return var

@@ -47,11 +47,18 @@ class StateSpec(NamedTuple):
         fw.check_float(name, param)
         dtype, device, shape = fw.dtype(param), fw.device(param), tuple(param.shape)
         fw.check_device(device)
-        moments = "float64" if dtype == "float64" else options.moment_dtype
         gpu = fw.gpu_number(device) if options.offload_state and 0 not in shape else None
+        return cls.anywhere(shape, dtype, options, rule, group)._replace(device=device, offload=gpu)
+
+    @classmethod
+    def anywhere(
+        cls, shape: tuple[int, ...], dtype: str, options: Options, rule: UpdateRule, group: Group
+    ) -> "StateSpec":
+        """For a weight that has no device yet."""
+        moments = "float64" if dtype == "float64" else options.moment_dtype
         master, arrays = options.master_of(dtype), rule.arrays[: group.arrays]
         counts = rule.needs_step or group.counts_steps
-        return cls(shape, dtype, device, master, moments, arrays, gpu, counts)
+        return cls(shape, dtype, None, master, moments, arrays, None, counts)
 
     @property
     def numel(self) -> int:

@@ -6,7 +6,7 @@ import weakref
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import MethodType, NoneType
 from typing import Any, ClassVar, TypeAlias
@@ -32,7 +32,7 @@ from twinstep.paddle import stock
 from twinstep.paddle.clip import CLIPS, ClipGradByGlobalNorm, Pairs
 from twinstep.paddle.fp8 import steps as fp8
 from twinstep.paddle.framework import FRAMEWORK
-from twinstep.paddle.optimizer import gradients, sharded, stock_hooks
+from twinstep.paddle.optimizer import gradients, sharded, static, stock_hooks
 from twinstep.paddle.optimizer.groups import (
     Groups,
     IsDecayed,
@@ -47,7 +47,6 @@ from twinstep.paddle.optimizer.groups import (
     watch_kinds,
 )
 from twinstep.paddle.optimizer.state.accumulators import Accumulators
-from twinstep.paddle.optimizer.state.saving import SavesLikeStock
 from twinstep.paddle.ranks import fleet_axes
 from twinstep.paddle.to_static import runs_eagerly
 
@@ -78,7 +77,7 @@ def as_clip(grad_clip: Any) -> Any:
     return LimitClips(ClipGradByGlobalNorm).resolve([grad_clip])[0]
 
 
-class PaddleOptimizer(SavesLikeStock):
+class PaddleOptimizer(static.AppendsSteps):
     """Replaces the update of a stock optimizer, whose constructor has sorted out the groups."""
 
     _fw = FRAMEWORK
@@ -100,9 +99,9 @@ class PaddleOptimizer(SavesLikeStock):
 
     @contextmanager
     def _around_stock_constructor(self, arguments: Mapping[str, Any]) -> Iterator[None]:
-        if not paddle.in_dynamic_mode():
-            raise NotImplementedError(f"{type(self).__name__} runs in dynamic mode only")
         keywords, multi_precision = Keywords.among(arguments), arguments["multi_precision"]
+        if not paddle.in_dynamic_mode():
+            static.refuse_unsupported(self, keywords._asdict())
         masters = keywords.master_weights
         keywords = keywords._replace(master_weights=multi_precision if masters is None else masters)
         if multi_precision is not None:
@@ -117,14 +116,15 @@ class PaddleOptimizer(SavesLikeStock):
                     "use_lowprecision_moment is refused: rounded to nearest, a 16-bit moment stops "
                     "decaying. moment_dtype='bfloat16' rounds stochastically."
                 )
-            known = (*_STOCK, PaddleOptimizer, SavesLikeStock)
+            known = (*_STOCK, *PaddleOptimizer.__mro__)
             refuse_overrides(type(self), known, stock_hooks.NEVER_CALLED, stock_hooks.REMEDY)
             yield
             # Stock's bound method is a cycle, and would keep a discarded optimizer's hooks alive.
             vars(self).pop("clear_gradients", None)
             self._found_inf: Any = None
-            self._start_engine()
-            check_new(self)
+            with nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard():
+                self._start_engine()  # Making a tensor in static mode would crash Paddle.
+            check_new(self, self._request() if paddle.in_dynamic_mode() else static.request(self))
 
     @override
     def _start_engine(self) -> None:
@@ -159,13 +159,19 @@ class PaddleOptimizer(SavesLikeStock):
 
     @override
     def _request(self) -> Request:
-        """Splits Paddle's groups further, by the settings that single parameters can have."""
+        self._refuse_static("its state belongs to the program; use paddle.static.save and load")
         self._adopt_loaded_seed()
         self._adopt_loaded_extras()
         self._adopt_written_defaults()
-        groups, params = groups_of(self), parameters_of(self)
+        return self._request_for(groups_of(self), self._current_rate())
+
+    def _request_for(self, groups: Groups, lr: float) -> Request:
+        """Splits Paddle's groups further, by the settings that single parameters can have."""
+        params, clips = (
+            [param for group in groups for param in group["params"]],
+            self._clips(groups),
+        )
         kinds, kind_of = kinds_of(groups, params, self._lr_ratio, self._apply_decay_param_fun)
-        lr, clips = self._current_rate(), self._clips(groups)
         fused = [clip if clip is not None and is_fusable(clip) else None for clip in clips]
         rows = [
             self._read_group(groups[kind.group], kind, lr * kind.multiplier * kind.ratio)
@@ -225,10 +231,10 @@ class PaddleOptimizer(SavesLikeStock):
     # The step.
 
     @override
-    def _other_clip(self, request: Request) -> OtherClip | None:
+    def _other_clip(self, request: Request, groups: Groups | None = None) -> OtherClip | None:
         """As stock does, it calls such a clip once for each group."""
         calls: list[tuple[Any, range]] = []
-        end, groups, params = 0, groups_of(self), request.params
+        end, groups, params = 0, groups or groups_of(self), request.params
         for group, clip in zip(groups, self._clips(groups), strict=True):
             begin, end = end, end + len(group["params"])
             if clip is not None and not is_fusable(clip):
@@ -263,9 +269,7 @@ class PaddleOptimizer(SavesLikeStock):
     def _step(self, scaling: Scaling, given: Pairs | None = None, by_fleet: bool = False) -> None:
         """Steps on the `given` gradients, or else on the parameters' own."""
         if global_var._dygraph_tracer_ is None:
-            raise NotImplementedError(
-                f"{type(self).__name__} steps in dynamic mode only; keep the step outside to_static"
-            )
+            raise NotImplementedError(static.NO_STEP)
         members = vars(self)
         found_inf, members["_found_inf"], members["_by_fleet"] = self._found_inf, None, by_fleet
         if found_inf is not None and scaling is NO_SCALING:
@@ -335,6 +339,8 @@ class PaddleOptimizer(SavesLikeStock):
     @override
     def _global_learning_rate(self, program: Any = None) -> paddle.Tensor:
         """Returns a host tensor that follows the rate, and that a program may write."""
+        if not paddle.in_dynamic_mode():
+            return super()._global_learning_rate(program)
         if self._exposed_rate is None:
             self._exposed_rate = np.zeros(2, np.float32)
         self._current_rate()
@@ -343,6 +349,7 @@ class PaddleOptimizer(SavesLikeStock):
     @override
     def set_lr(self, value: float) -> None:
         """Sets the rate as stock does, but fills no tensor on the GPU."""
+        self._refuse_static("set_lr cannot reach the program; use an LRScheduler")
         if not isinstance(value, int | float):
             raise TypeError(f"set_lr takes a number, got {type(value).__name__}")
         if isinstance(self._learning_rate, LRScheduler):
@@ -362,14 +369,18 @@ class PaddleOptimizer(SavesLikeStock):
     @override
     def _apply_optimize(
         self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
-    ) -> None:
+    ) -> list[Any] | None:
         """Steps for fleet, which comes in here."""
         pairs = params_grads if isinstance(params_grads, list) else params_grads["params"]
-        self._step(NO_SCALING, pairs, by_fleet=True)
+        if not paddle.in_dynamic_mode():
+            return self._append_step(pairs, startup_program)
+        return self._step(NO_SCALING, pairs, by_fleet=True)
 
     @override
-    def apply_gradients(self, params_grads: Pairs) -> None:
-        self._step(NO_SCALING, list(params_grads))
+    def apply_gradients(self, params_grads: Pairs) -> list[Any] | None:
+        if not paddle.in_dynamic_mode():
+            return self._append_step(list(params_grads))
+        return self._step(NO_SCALING, list(params_grads))
 
     @override
     def backward(
@@ -381,6 +392,8 @@ class PaddleOptimizer(SavesLikeStock):
         callbacks: Any = None,
     ) -> Pairs:
         """As with stock in dynamic mode, this only collects the gradients that exist."""
+        if not paddle.in_dynamic_mode():
+            return self._append_backward(loss, startup_program, parameters, no_grad_set, callbacks)
         if no_grad_set or callbacks:
             raise ValueError("no_grad_set and callbacks are for static programs")
         params = list(parameters) if parameters else parameters_of(self)
@@ -397,8 +410,14 @@ class PaddleOptimizer(SavesLikeStock):
         no_grad_set: Any = None,
         *,
         _scaling: Scaling | None = None,
-    ) -> tuple[None, Pairs]:
-        """`step`, for `parameters` or all. As with stock, call `loss.backward()` first."""
+    ) -> tuple[list[Any] | None, Pairs]:
+        """`step`, for `parameters` or all. As with stock, call `loss.backward()` first.
+
+        In a static program it appends the backward pass and the step.
+        """
+        if not paddle.in_dynamic_mode():
+            pairs = self.backward(loss, startup_program, parameters, no_grad_set)
+            return self._append_step(pairs, startup_program), pairs
         if self._shards is not None:
             sharded.check_minimize(self, not self._has_minimized, bool(parameters or no_grad_set))
             self._has_minimized = True

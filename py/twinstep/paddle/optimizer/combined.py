@@ -24,6 +24,7 @@ from twinstep.paddle import stock
 from twinstep.paddle.clip import Pairs
 from twinstep.paddle.framework import FRAMEWORK
 from twinstep.paddle.optimizer import gradients
+from twinstep.paddle.optimizer import static
 from twinstep.paddle.optimizer.base import PaddleOptimizer, as_clip
 from twinstep.paddle.optimizer.groups import groups_of, is_fusable, parameters_of, watch_groups
 from twinstep.paddle.optimizer.state.names import StockNames
@@ -116,6 +117,8 @@ class CombinedOptimizer(Combination, PaddleOptimizer):
         skip_spikes: SpikeRule | None = None,
         process_group: Any = None,
     ) -> None:
+        if not paddle.in_dynamic_mode():
+            static.refuse_unsupported(self, {})
         self._take_members(optimizers, skip_spikes, process_group)
         self._grad_clip, self._found_inf = as_clip(grad_clip), None
         self._auxiliary_vars: dict[str, Any] = {}

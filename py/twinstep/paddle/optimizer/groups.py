@@ -10,6 +10,7 @@ from paddle.regularizer import L1Decay, L2Decay, WeightDecayRegularizer
 from twinstep._core import attributes
 from twinstep.core.notices import warn
 from twinstep.core.patch.hooks import is_unedited
+from twinstep.core.step.request import Request
 from twinstep.core.step.watch import CLIP_METHODS, Watch
 from twinstep.paddle import stock
 from twinstep.paddle.clip import CLIPS
@@ -29,7 +30,7 @@ def groups_of(optimizer: Any) -> Groups:
     if groups and isinstance(groups[0], dict):
         return groups
     is_adam = isinstance(optimizer, stock.Adam | stock.AdamW)
-    return [{"params": optimizer._parameter_list if is_adam else groups}]
+    return [{"params": (optimizer._parameter_list if is_adam else groups) or []}]
 
 
 def parameters_of(optimizer: Any) -> list[paddle.Tensor]:
@@ -39,12 +40,12 @@ def parameters_of(optimizer: Any) -> list[paddle.Tensor]:
     return params
 
 
-def check_new(optimizer: Any) -> None:
+def check_new(optimizer: Any, request: Request) -> None:
     """Checks the groups and the parameters at the end of one of our constructors."""
-    request = optimizer._request()
-    if not request.params:
+    is_dynamic = paddle.in_dynamic_mode()  # or else `minimize` finds and checks the parameters
+    if is_dynamic and not request.params:
         raise ValueError("the optimizer got an empty parameter list")
-    for position, param in enumerate(request.params):
+    for position, param in enumerate(request.params if is_dynamic else ()):
         if not FRAMEWORK.is_tensor(param):
             raise TypeError(f"parameter {position} must be a tensor, got {type(param).__name__}")
         if not param.stop_gradient:

@@ -1,0 +1,125 @@
+"""Our optimizers in static programs: `minimize` appends one operator that clips and updates."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+from paddle.base.dygraph.base import in_to_static_mode
+from typing_extensions import override
+
+from twinstep.core.step.request import Request
+from twinstep.core.step.rules import PREPARE
+from twinstep.paddle import stock
+from twinstep.paddle.clip import Pairs
+from twinstep.paddle.optimizer.groups import Groups, groups_of, parameters_of
+from twinstep.paddle.optimizer.state.saving import SavesLikeStock
+from twinstep.paddle.optimizer.static.step import StaticStep
+
+NO_STEP = (
+    "step() runs in dynamic mode only. Keep it outside to_static, or call minimize(loss) in a "
+    "static program."
+)
+_DYNAMIC_ONLY = ("offload_state", "step_in_backward", "capturable", "process_group", "sharding")
+
+
+def refuse_unsupported(optimizer: Any, keywords: Mapping[str, Any]) -> None:
+    name = type(optimizer).__name__
+    if not paddle.framework.in_pir_mode():
+        raise NotImplementedError(
+            f"{name} runs in dynamic mode and in PIR programs, not in legacy static graphs. PIR "
+            "needs Paddle 3, and FLAGS_enable_pir_api must not be 0."
+        )
+    if optimizer._update_rule.has_two_stages or optimizer._update_rule is PREPARE:
+        raise NotImplementedError(f"{name} runs in dynamic mode only, not in a static program")
+    for keyword in filter(keywords.get, _DYNAMIC_ONLY):
+        raise NotImplementedError(f"{keyword} is for dynamic mode, not for a static program")
+
+
+def request(optimizer: Any) -> Request:
+    """Returns the settings of an optimizer that may not know its parameters yet."""
+    checked: Request = optimizer._request_for(groups_of(optimizer), float(optimizer.get_lr()))
+    return checked
+
+
+def _groups_with(optimizer: Any, params: list[Any]) -> Groups:
+    """Returns the optimizer's groups with the program's parameters in place of those of the same
+    name, and one more group for the rest. Each call of Paddle gives other objects for them."""
+    rest = {param.name: param for param in params}
+    groups = [
+        {**group, "params": [rest.pop(param.name, param) for param in group["params"]]}
+        for group in groups_of(optimizer)
+    ]
+    return [*groups, {"params": list(rest.values())}]
+
+
+def _report(name: str) -> Any:
+    dynamic = getattr(SavesLikeStock, name)
+
+    def read(self: "AppendsSteps") -> Any:
+        if self._static_step is not None:
+            return getattr(self._static_step, name)
+        self._refuse_static(f"{name} is there only after minimize()")
+        return dynamic.fget(self)
+
+    return property(read, doc=f"{dynamic.__doc__}\n\nIn a static program it is a value to fetch.")
+
+
+class AppendsSteps(SavesLikeStock):
+    """The part of `PaddleOptimizer` that builds static programs."""
+
+    _static_step: StaticStep | None = None  # the last one that was appended
+
+    grad_norm, step_skipped, skipped_steps, skipped_spikes = map(
+        _report, ("grad_norm", "step_skipped", "skipped_steps", "skipped_spikes")
+    )
+
+    @override
+    def grad_norms(self) -> Any:
+        if self._static_step is not None:
+            return self._static_step.grad_norms
+        self._refuse_static("grad_norms() is there only after minimize()")
+        return super().grad_norms()
+
+    @override
+    def nonfinite_parameters(self) -> list[Any]:
+        self._refuse_static("fetch grad_norms() to find a gradient that is not finite")
+        return super().nonfinite_parameters()
+
+    def _refuse_static(self, remedy: str) -> None:
+        if self._static_step is not None or not paddle.in_dynamic_mode():
+            raise NotImplementedError(f"this optimizer steps in a static program, so {remedy}")
+
+    def _check_static(self) -> None:
+        if in_to_static_mode():
+            raise NotImplementedError(NO_STEP)
+        own = {"process_group": self._mp_groups, "sharding": self._shards}
+        refuse_unsupported(self, vars(self._options) | own)
+
+    def _append_backward(
+        self, loss: Any, startup: Any, params: Any, no_grad_set: Any, callbacks: Any
+    ) -> Pairs:
+        self._check_static()
+        params = params or [p for p in parameters_of(self) if not p.stop_gradient] or None
+        return stock.Optimizer.backward(self, loss, startup, params, no_grad_set, callbacks)
+
+    def _append_step(self, pairs: Pairs, startup: Any = None) -> list[Any]:
+        """Returns the operators that it has appended."""
+        optimizer: Any = self
+        self._check_static()
+        pairs = [(p, g) for p, g in pairs if g is not None and not p.stop_gradient]
+        found_inf, optimizer._found_inf = optimizer._found_inf, None
+        if not pairs:
+            return []
+        block = pairs[0][1].block
+        if self._static_step is not None and self._static_step.program != block.program:
+            raise NotImplementedError("this optimizer steps in another program; make one for each")
+        groups, last = _groups_with(self, [p for p, _ in pairs]), block.ops[-1]
+        request = optimizer._request_for(groups, 1.0)
+        optimizer._dtype = optimizer._dtype or pairs[0][0].dtype  # for stock's variable of the rate
+        by_id = {id(param): grad for param, grad in pairs}
+        grads = [by_id.get(id(param)) for param in request.params]
+        with paddle.static.program_guard(block.program, startup):
+            self._static_step = StaticStep(
+                self, request, grads, optimizer._other_clip(request, groups), found_inf
+            )
+        return list(block.ops[block.ops.index(last) + 1 :])
