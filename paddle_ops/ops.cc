@@ -4,103 +4,16 @@
 // Only the first input of an operator is declared in-place. Paddle refuses a declared write to a
 // Parameter or its gradient even under no_grad, and declared lists cost five times as much.
 // Paddle hands over a copy of a strided tensor, so the caller must pass contiguous ones.
-#include <dlfcn.h>
-
-#include <cstring>
 #include <stdexcept>
 #include <vector>
 
+#include "declared.h"
 #include "parameters.h"
-#include "skip_log.h"
 #include "twinstep_average.h"
 #include "twinstep_fp8.h"
 #include "twinstep_matrix.h"
 
 namespace {
-
-// `double` attributes do not work in static programs, so doubles come as bit patterns.
-// Each operator's numbers end with the thread count and the stream.
-using Numbers = std::vector<int64_t>;
-constexpr int64_t kAskPaddleForStream = -1;
-
-double as_double(int64_t bits) {
-  double value;
-  std::memcpy(&value, &bits, sizeof value);
-  return value;
-}
-
-// A static program would freeze a stream given as an attribute. Tensor::stream() exists only in GPU
-// builds, and its declaration needs CUDA's headers, so it is found at run time.
-void* stream_of(const Tensor& t) {
-  using Getter = void* (*)(const Tensor*);
-  static const Getter get = [] {
-    Dl_info self;
-    const bool found = dladdr(reinterpret_cast<void*>(&as_double), &self) != 0;
-    void* library = found ? dlopen(self.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
-    return reinterpret_cast<Getter>(library ? dlsym(library, "_ZNK6paddle6Tensor6streamEv")
-                                            : nullptr);
-  }();
-  if (get == nullptr) throw std::runtime_error("this Paddle does not export Tensor::stream()");
-  return get(&t);
-}
-
-// The numbers of one call, checked for their count.
-class Call {
- public:
-  Call(const Tensor& first, const Numbers& numbers, size_t own) : first_(first), numbers_(numbers) {
-    if (numbers.size() != own + 2) throw std::invalid_argument("wrong count of numbers");
-  }
-
-  ts_context context() const {
-    const int64_t stream = numbers_.back();
-    const bool ask = stream == kAskPaddleForStream && first_.is_gpu();
-    return {ask ? stream_of(first_) : reinterpret_cast<void*>(stream),
-            static_cast<int32_t>(numbers_.end()[-2]), nullptr};
-  }
-
-  // The last of a multi-tensor operator's own numbers.
-  int32_t phases() const { return static_cast<int32_t>(numbers_.end()[-3]); }
-
-  // The number before the phases is the alarm's time, in an operator that takes an alarm.
-  ts_pass pass(ts_list grads, const Tensor& sums, const Tensor& norms,
-               const OptionalTensor& alarm = {}) const {
-    return {context(),   view(first_), grads,       view(sums),
-            view(norms), phases(),     view(alarm), alarm ? numbers_.end()[-4] : 0};
-  }
-
- private:
-  const Tensor& first_;
-  const Numbers& numbers_;
-};
-
-void check(ts_status status) {
-  if (status == TS_REFUSED) throw std::invalid_argument(ts_last_error());
-  if (status != TS_OK) throw std::runtime_error(ts_last_error());
-}
-
-// Any exception but Paddle's own would abort the process. Python gets an OSError, and reads the
-// error's real type between the tags.
-template <class Body>
-void catching(Body body) {
-  try {
-    body();
-  } catch (const std::invalid_argument& error) {
-    PD_THROW("<refused>twinstep: ", error.what(), "</refused>");
-  } catch (const std::exception& error) {
-    PD_THROW("<failed>twinstep: ", error.what(), "</failed>");
-  }
-}
-
-// The executor of a static program loses the text of an operator's exception.
-template <class Body>
-void catching_aloud(Body body) {
-  try {
-    body();
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "twinstep: %s\n", error.what());
-    PD_THROW("twinstep: ", error.what());
-  }
-}
 
 void GradNorm(Tensor& workspace, const Tensors& grads, const Tensor& sums, const Tensor& norms,
               const Numbers& numbers) {
@@ -109,13 +22,6 @@ void GradNorm(Tensor& workspace, const Tensors& grads, const Tensor& sums, const
     const ts_pass pass = Call(workspace, numbers, 2).pass(views, sums, norms);
     check(ts_grad_norm(&pass, as_double(numbers[0])));
   });
-}
-
-void clip(const Tensor& workspace, ts_list grads, const Tensor& sums, const Tensor& norms,
-          const OptionalTensor& alarm, const Numbers& numbers) {
-  const ts_pass pass = Call(workspace, numbers, 6).pass(grads, sums, norms, alarm);
-  check(ts_clip(&pass, as_double(numbers[0]), as_double(numbers[1]), as_double(numbers[2]),
-                numbers[3] != 0));
 }
 
 // With HeldViews it clips the gradients of the parameters that `grads` hold.
@@ -127,12 +33,6 @@ void Clip(Tensor& workspace, const Tensors& grads, const Tensor& sums, const Ten
     clip(workspace, views, sums, norms, alarm, numbers);
     if (numbers[5] & TS_APPLY) views.mark_written();
   });
-}
-
-// For static programs, which order operators by their declared writes.
-void DeclaredClip(Tensor& workspace, std::vector<Tensor>& grads, Tensor& sums, Tensor& norms,
-                  const Numbers& numbers) {
-  catching_aloud([&] { clip(workspace, Views(grads), sums, norms, {}, numbers); });
 }
 
 void Unscale(Tensor& workspace, const Tensors& grads, const Tensor& sums, const Tensor& norms,
@@ -205,43 +105,6 @@ void Step(Tensor& workspace, const Tensors& grads, const Tensor& sums, const Ten
                             numbers[2]};
     check(ts_step(&args, numbers[0]));
     if (numbers[3] && (call.phases() & TS_APPLY)) weight_views.mark_written();
-  });
-}
-
-// The step of a static program. That keeps no tensor on the host, so `tables` holds the plan, the
-// settings and the dtype of each tensor of state. The last of those is the counters. Its numbers are
-// the rule, scopes, seed, the key of its SkipLog, whether the loss is scaled, and the phases.
-void DeclaredStep(Tensor& workspace, const Tensors& grads, Tensor& sums, Tensor& norms,
-                  Tensors& weights, Tensors& state, const Tensors& rates, const Tensor& found_inf,
-                  const Numbers& tables, const std::vector<std::string>& names,
-                  const Numbers& numbers) {
-  catching_aloud([&] {
-    const Call call(workspace, numbers, 6);
-    const int64_t plan = weights.size() * sizeof(ts_plan_row) / 8;
-    const int64_t settings = rates.size() * sizeof(ts_settings) / 8;
-    if (state.empty() || tables.size() != plan + settings + state.size()) {
-      throw std::invalid_argument("the tables do not fit the tensors");
-    }
-    for (size_t i = 0; i < state.size(); ++i) {
-      if (view(state[i]).dtype != tables[plan + settings + i]) {
-        throw std::invalid_argument("the optimizer's state was loaded with another dtype");
-      }
-    }
-    if (view(rates.at(0)).data == nullptr) {
-      throw std::invalid_argument(
-          "the program has lost this optimizer's LRScheduler. Beside a stock optimizer that has one "
-          "too, call minimize on twinstep's last.");
-    }
-    const Views grad_views(grads), weight_views(weights), state_views(state), rate_views(rates);
-    ts_step_args args{call.pass(grad_views, sums, norms), weight_views, state_views, rate_views};
-    args.plan = host_vector(tables.data(), plan, TS_INT64);
-    args.settings = host_vector(tables.data() + plan, settings, TS_FLOAT64);
-    args.counters = view(state.back()), args.found_inf = view(found_inf);
-    args.scopes = numbers[1], args.seed = numbers[2];
-    SkipLog& log = SkipLog::under(numbers[3], args.counters.device);
-    args.notice = log.notice();
-    check(ts_step(&args, numbers[0]));
-    log.report(names, numbers[4] != 0);
   });
 }
 
@@ -448,27 +311,3 @@ TS_BUILD_OP(fp8_finish, Fp8Finish, "Values", "Product", "Left", "Right", paddle:
 TS_BUILD_OP(fp8_collect, Fp8Collect, "Amaxes", paddle::Vec("Histories"), paddle::Vec("Spares"));
 TS_BUILD_OP(fp8_update, Fp8Update, "Amaxes", paddle::Vec("Histories"), paddle::Vec("Scales"),
             "Recipes");
-
-PD_BUILD_OP(twinstep_declared_clip)
-    .Inputs({"Workspace", paddle::Vec("Grads"), "Sums", "Norms"})
-    .Outputs({"WorkspaceOut", paddle::Vec("GradsOut"), "SumsOut", "NormsOut"})
-    .Attrs({"numbers: std::vector<int64_t>"})
-    .SetInplaceMap({{"Workspace", "WorkspaceOut"},
-                    {paddle::Vec("Grads"), paddle::Vec("GradsOut")},
-                    {"Sums", "SumsOut"},
-                    {"Norms", "NormsOut"}})
-    .SetKernelFn(PD_KERNEL(DeclaredClip));
-
-PD_BUILD_OP(twinstep_declared_step)
-    .Inputs({"Workspace", paddle::Vec("Grads"), "Sums", "Norms", paddle::Vec("Weights"),
-             paddle::Vec("State"), paddle::Vec("Rates"), "FoundInf"})
-    .Outputs({"WorkspaceOut", "SumsOut", "NormsOut", paddle::Vec("WeightsOut"),
-              paddle::Vec("StateOut")})
-    .Attrs({"tables: std::vector<int64_t>", "names: std::vector<std::string>",
-            "numbers: std::vector<int64_t>"})
-    .SetInplaceMap({{"Workspace", "WorkspaceOut"},
-                    {"Sums", "SumsOut"},
-                    {"Norms", "NormsOut"},
-                    {paddle::Vec("Weights"), paddle::Vec("WeightsOut")},
-                    {paddle::Vec("State"), paddle::Vec("StateOut")}})
-    .SetKernelFn(PD_KERNEL(DeclaredStep));

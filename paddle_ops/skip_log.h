@@ -1,5 +1,5 @@
-// Tells the user of the steps that a static program skips. No Python runs between its steps, so this
-// does what core/stability/skips.py does for a dynamic one, and on a GPU as late.
+// Tells the user of the steps that a static program skips. No Python runs between its steps, so
+// this does what core/stability/skips.py does for a dynamic one, and on a GPU as late.
 #pragma once
 
 #include <cinttypes>
@@ -22,7 +22,8 @@ class SkipLog {
 
   explicit SkipLog(int32_t device) {
     if (device < 0) return;
-    if (ts_pin(device, sizeof on_host_, &memory_) != TS_OK) throw std::runtime_error(ts_last_error());
+    if (ts_pin(device, sizeof on_host_, &memory_) != TS_OK)
+      throw std::runtime_error(ts_last_error());
     if (memory_ == nullptr) throw std::runtime_error("there is no pinned memory left");
   }
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -58,7 +58,7 @@ class StateSpec(NamedTuple):
         moments = "float64" if dtype == "float64" else options.moment_dtype
         master, arrays = options.master_of(dtype), rule.arrays[: group.arrays]
         counts = rule.needs_step or group.counts_steps
-        return cls(shape, dtype, None, master, moments, arrays, None, counts)
+        return cls(shape, dtype, cast(Device, None), master, moments, arrays, None, counts)
 
     @property
     def numel(self) -> int:

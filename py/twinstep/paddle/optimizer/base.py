@@ -231,10 +231,13 @@ class PaddleOptimizer(static.AppendsSteps):
     # The step.
 
     @override
-    def _other_clip(self, request: Request, groups: Groups | None = None) -> OtherClip | None:
+    def _other_clip(self, request: Request) -> OtherClip | None:
+        return self._other_clip_for(groups_of(self), request)
+
+    def _other_clip_for(self, groups: Groups, request: Request) -> OtherClip | None:
         """As stock does, it calls such a clip once for each group."""
         calls: list[tuple[Any, range]] = []
-        end, groups, params = 0, groups or groups_of(self), request.params
+        end, params = 0, request.params
         for group, clip in zip(groups, self._clips(groups), strict=True):
             begin, end = end, end + len(group["params"])
             if clip is not None and not is_fusable(clip):
@@ -374,13 +377,15 @@ class PaddleOptimizer(static.AppendsSteps):
         pairs = params_grads if isinstance(params_grads, list) else params_grads["params"]
         if not paddle.in_dynamic_mode():
             return self._append_step(pairs, startup_program)
-        return self._step(NO_SCALING, pairs, by_fleet=True)
+        self._step(NO_SCALING, pairs, by_fleet=True)
+        return None
 
     @override
     def apply_gradients(self, params_grads: Pairs) -> list[Any] | None:
         if not paddle.in_dynamic_mode():
             return self._append_step(list(params_grads))
-        return self._step(NO_SCALING, list(params_grads))
+        self._step(NO_SCALING, list(params_grads))
+        return None
 
     @override
     def backward(

@@ -23,8 +23,7 @@ from twinstep.core.step.watch import Watch
 from twinstep.paddle import stock
 from twinstep.paddle.clip import Pairs
 from twinstep.paddle.framework import FRAMEWORK
-from twinstep.paddle.optimizer import gradients
-from twinstep.paddle.optimizer import static
+from twinstep.paddle.optimizer import gradients, static
 from twinstep.paddle.optimizer.base import PaddleOptimizer, as_clip
 from twinstep.paddle.optimizer.groups import groups_of, is_fusable, parameters_of, watch_groups
 from twinstep.paddle.optimizer.state.names import StockNames

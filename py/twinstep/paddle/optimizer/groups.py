@@ -45,7 +45,8 @@ def check_new(optimizer: Any, request: Request) -> None:
     is_dynamic = paddle.in_dynamic_mode()  # or else `minimize` finds and checks the parameters
     if is_dynamic and not request.params:
         raise ValueError("the optimizer got an empty parameter list")
-    for position, param in enumerate(request.params if is_dynamic else ()):
+    params: list[paddle.Tensor] = request.params if is_dynamic else []
+    for position, param in enumerate(params):
         if not FRAMEWORK.is_tensor(param):
             raise TypeError(f"parameter {position} must be a tensor, got {type(param).__name__}")
         if not param.stop_gradient:

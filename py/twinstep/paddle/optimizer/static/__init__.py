@@ -120,6 +120,6 @@ class AppendsSteps(SavesLikeStock):
         grads = [by_id.get(id(param)) for param in request.params]
         with paddle.static.program_guard(block.program, startup):
             self._static_step = StaticStep(
-                self, request, grads, optimizer._other_clip(request, groups), found_inf
+                self, request, grads, optimizer._other_clip_for(groups, request), found_inf
             )
         return list(block.ops[block.ops.index(last) + 1 :])

@@ -16,11 +16,12 @@ from twinstep.core.gradients.tensor_clips import AdaptiveClip
 from twinstep.core.notices import warn
 from twinstep.core.stability.counters import INDEX, Counts
 from twinstep.core.step.engine import OtherClip
-from twinstep.core.step.request import Request
 from twinstep.core.step.plan_row import plan_row
+from twinstep.core.step.request import Request
 from twinstep.core.step.spec import StateSpec
 from twinstep.paddle import ops
 from twinstep.paddle.framework import FRAMEWORK
+from twinstep.paddle.optimizer.state.names import name_of
 from twinstep.paddle.optimizer.static import variables
 from twinstep.paddle.optimizer.static.rate import exact_rate
 
@@ -147,10 +148,10 @@ class StaticStep:
         operands = (
             *(paddle.empty([words], "int64"), [grads[i] for i in present], sums, self._norms),
             *([request.params[i] for i in present], state, self._rates, found_inf),
-            *(tables, [param.name for param in request.params]),
+            *(tables, list(map(name_of, request.params))),
         )
-        numbers = request.rule.code, 1 + len(self._scope_of), request.options.seed, self._key
-        numbers += int(self._is_scaled), phases
+        numbers = [request.rule.code, 1 + len(self._scope_of), request.options.seed, self._key]
+        numbers += [int(self._is_scaled), phases]
         outputs = ops.call("declared_step", None, operands, numbers, ops.ASK_PADDLE_FOR_STREAM)
         for result in outputs[0].get_defining_op().results():
             result.stop_gradient = True  # or another optimizer's backward pass would stop here
