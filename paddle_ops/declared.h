@@ -23,9 +23,27 @@ void DeclaredClip(Tensor& workspace, std::vector<Tensor>& grads, Tensor& sums, T
   catching_aloud([&] { clip(workspace, Views(grads), sums, norms, {}, numbers); });
 }
 
+// The latest rate of each program's schedule, which Python posts before a run.
+struct PostedRates {
+  std::mutex mutex;
+  std::map<int64_t, double> by_key;
+} posted_rates;
+
+// Its number is the key. It writes 0 if nothing has been posted, as in a program from a file.
+void DeclaredRate(Tensor& target, const Numbers& numbers) {
+  catching_aloud([&] {
+    const Call call(target, numbers, 1);
+    const std::lock_guard lock(posted_rates.mutex);
+    const int64_t shape[] = {1, 1};
+    ts_tensor rate = host_vector(&posted_rates.by_key[numbers[0]], 1, TS_FLOAT64);
+    rate.shape = shape, rate.ndim = 2;
+    check(ts_write(call.context(), view(target), rate, 0));
+  });
+}
+
 // The step of a static program. That keeps no tensor on the host, so `tables` holds the plan, the
 // settings and the dtype of each tensor of state. The last of those is the counters. Its numbers
-// are the rule, scopes, seed, the key of its SkipLog, whether the loss is scaled, and the phases.
+// are the rule, scopes, seed, the key of its SkipLog, whether a loss scale moves, and the phases.
 void DeclaredStep(Tensor& workspace, const Tensors& grads, Tensor& sums, Tensor& norms,
                   Tensors& weights, Tensors& state, const Tensors& rates, const Tensor& found_inf,
                   const Numbers& tables, const std::vector<std::string>& names,
@@ -42,12 +60,6 @@ void DeclaredStep(Tensor& workspace, const Tensors& grads, Tensor& sums, Tensor&
         throw std::invalid_argument("the optimizer's state was loaded with another dtype");
       }
     }
-    if (view(rates.at(0)).data == nullptr) {
-      throw std::invalid_argument(
-          "the program has lost this optimizer's LRScheduler. Beside a stock optimizer that has "
-          "one "
-          "too, call minimize on twinstep's last.");
-    }
     const Views grad_views(grads), weight_views(weights), state_views(state), rate_views(rates);
     ts_step_args args{call.pass(grad_views, sums, norms), weight_views, state_views, rate_views};
     args.plan = host_vector(tables.data(), plan, TS_INT64);
@@ -62,6 +74,18 @@ void DeclaredStep(Tensor& workspace, const Tensors& grads, Tensor& sums, Tensor&
 }
 
 }  // namespace
+
+extern "C" TS_EXPORT void twinstep_post_rate(int64_t key, double rate) {
+  const std::lock_guard lock(posted_rates.mutex);
+  posted_rates.by_key[key] = rate;
+}
+
+PD_BUILD_OP(twinstep_declared_rate)
+    .Inputs({"Target"})
+    .Outputs({"TargetOut"})
+    .Attrs({"numbers: std::vector<int64_t>"})
+    .SetInplaceMap({{"Target", "TargetOut"}})
+    .SetKernelFn(PD_KERNEL(DeclaredRate));
 
 PD_BUILD_OP(twinstep_declared_clip)
     .Inputs({"Workspace", paddle::Vec("Grads"), "Sums", "Norms"})

@@ -2,6 +2,8 @@
 // this does what core/stability/skips.py does for a dynamic one, and on a GPU as late.
 #pragma once
 
+#include <unistd.h>
+
 #include <cinttypes>
 #include <cstdio>
 #include <string>
@@ -27,6 +29,13 @@ class SkipLog {
     if (memory_ == nullptr) throw std::runtime_error("there is no pinned memory left");
   }
 
+  // It does not read the log, since CUDA may have ended.
+  ~SkipLog() {
+    if (unexpected_ == 0 || getpid() != process_) return;
+    std::fprintf(stderr, "twinstep: an optimizer skipped %" PRId64 " of %" PRId64 " steps\n", read_,
+                 steps_);
+  }
+
   ts_tensor notice() const { return host_vector(memory_, sizeof on_host_ / 8, TS_INT64); }
 
   // Prints the 1st, 4th, 16th ... skip. It leaves out the runs of overflows by which a loss scale
@@ -34,6 +43,7 @@ class SkipLog {
   void report(const std::vector<std::string>& names, bool is_scaled) {
     const std::lock_guard lock(mutex_);
     const volatile ts_skip_log& log = *static_cast<ts_skip_log*>(memory_);
+    steps_ = log.steps;
     while (read_ < log.skips) {
       const int64_t word = log.ring[read_++ % TS_SKIP_RING], step = word >> (TS_SKIP_SLOT_BITS + 1);
       const bool is_spike = word >> TS_SKIP_SLOT_BITS & 1;
@@ -58,7 +68,8 @@ class SkipLog {
   static inline std::mutex mutex_;
   ts_skip_log on_host_{};
   void* memory_ = &on_host_;
-  int64_t read_ = 0, last_ = 0, run_ = 0, unexpected_ = 0, next_report_ = 1;
+  const pid_t process_ = getpid();
+  int64_t steps_ = 0, read_ = 0, last_ = 0, run_ = 0, unexpected_ = 0, next_report_ = 1;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 """`minimize` in whole static programs."""
 
+from copy import deepcopy
 from functools import partial
 
 import numpy as np
@@ -59,15 +60,88 @@ def test_two_optimizers_follow_their_schedules_in_one_program(d, paddle):
     assert_same_bits(losses(paddle, both), losses(paddle, one))
 
 
-def test_a_stock_optimizer_that_takes_the_programs_schedule_stops_the_run(d, paddle, capfd):
-    def minimize(kinds, first, second, loss):
-        for kind, layer in zip(kinds, (first, second), strict=True):
-            kind(cosine(paddle), layer.parameters()).minimize(loss)
+def test_a_schedule_that_is_assigned_to_the_program_holds(d, paddle):
+    def minimize(kind, _, __, loss):
+        kind(cosine(paddle)).minimize(loss)
+        paddle.static.default_main_program().lr_scheduler = paddle.optimizer.lr.StepDecay(0.2, 1)
 
-    losses(paddle, partial(minimize, (paddle.optimizer.SGD, d.ts.FusedSGD)))
-    with pytest.raises((OSError, RuntimeError)):
-        losses(paddle, partial(minimize, (d.ts.FusedSGD, paddle.optimizer.SGD)))
-    assert "call minimize on twinstep's last" in capfd.readouterr().err
+    ours, stocks = (
+        losses(paddle, partial(minimize, k)) for k in (d.ts.FusedSGD, paddle.optimizer.SGD)
+    )
+    np.testing.assert_allclose(ours, stocks, rtol=1e-4, atol=1e-6)
+
+
+def test_a_weight_that_is_shared_by_name_gets_all_its_gradients(d, paddle):
+    with building(paddle) as (main, startup), paddle.static.scope_guard(paddle.static.Scope()):
+        attribute = paddle.ParamAttr("shared", paddle.nn.initializer.Constant(1))
+        a, b = (paddle.create_parameter([1], "float32", attr=attribute) for _ in range(2))
+        d.ts.FusedSGD(0.25).minimize((3 * a + 5 * b).sum(), parameters=[a, b, a])
+        (executor := paddle.static.Executor("cpu")).run(startup)
+        assert executor.run(main, fetch_list=[b])[0].tolist() == [-1]
+
+
+@pytest.mark.parametrize("base", ["ClipGradByGlobalNorm", "ClipGradByNorm"])
+def test_a_subclass_of_a_clip_is_called_once_with_all_gradients(d, paddle, base):
+    calls = []
+
+    class Freeze(getattr(paddle.nn, base)):
+        def _pir_clip(self, pairs):
+            calls.append(len(pairs))
+            return [(param, grad * 0) for param, grad in pairs]
+
+    def minimize(first, second, loss):
+        optimizer = d.ts.FusedSGD(0.1, first.parameters(), grad_clip=Freeze(1.0))
+        optimizer.minimize(loss, parameters=[*first.parameters(), *second.parameters()])
+
+    assert len(set(losses(paddle, minimize)[:, 1])) == 1 and calls == [3]
+
+
+def test_our_clip_leaves_its_inputs_alone(d, paddle):
+    with building(paddle) as (main, startup):
+        weights = [paddle.create_parameter([2], "float32") for _ in range(2)]
+        grad = paddle.static.data("x", [2]) * 1
+        clipped = d.ts.ClipGradByGlobalNorm(1.0)([(weight, grad) for weight in weights])
+        (executor := paddle.static.Executor("cpu")).run(startup)
+        found = executor.run(main, {"x": array([4, 4])}, [grad + 0, clipped[1][1] + 0])
+    assert np.array(found).tolist() == [[4, 4], [0.5, 0.5]]
+
+
+@pytest.mark.parametrize("kind", ["AdamW", "Momentum"])
+def test_paddle_model_trains_as_with_stock(d, paddle, kind):
+    def run(make):
+        with building(paddle), paddle.static.scope_guard(paddle.static.Scope()):
+            paddle.seed(0)
+            specs = [[paddle.static.InputSpec([None, 2], name=name)] for name in "xy"]
+            model = paddle.Model(paddle.nn.Linear(2, 2), *specs)
+            model.prepare(make(0.1, parameters=model.parameters()), paddle.nn.MSELoss())
+            return [model.train_batch([array([[1, 2]])], [array([[3, 4]])])[0] for _ in range(3)]
+
+    ours, stocks = run(getattr(d.ts, f"Fused{kind}")), run(getattr(paddle.optimizer, kind))
+    np.testing.assert_allclose(ours, stocks, rtol=1e-4)
+
+
+def test_a_copy_of_an_unused_optimizer_works(d, paddle):
+    def minimize(copy, _, __, loss):
+        copy(d.ts.FusedAdam(0.1, grad_clip=1.0)).minimize(loss)
+
+    found = [losses(paddle, partial(minimize, copy)) for copy in (deepcopy, lambda same: same)]
+    assert_same_bits(*found)
+
+
+def test_skips_under_a_fixed_scale_are_told_with_their_total(d):
+    code = """if True:
+        import numpy as np, paddle, twinstep.paddle as ts
+        paddle.enable_static()
+        loss = (paddle.create_parameter([1], "float32") * paddle.static.data("x", [1])).sum()
+        with paddle.amp.auto_cast():
+            scaler = paddle.amp.GradScaler(init_loss_scaling=2.0, use_dynamic_loss_scaling=False)
+            scaler.minimize(paddle.static.amp.decorate(ts.FusedSGD(0.1)), scaler.scale(loss))
+        (executor := paddle.static.Executor("cpu")).run(paddle.static.default_startup_program())
+        for x in (np.inf, 1, np.inf):
+            executor.run(feed={"x": np.full(1, x, "float32")})
+    """
+    told = run_python("-c", code).stderr
+    assert "step 1 was skipped" in told and "skipped 2 of 3 steps" in told
 
 
 def test_distributed_to_static_is_refused(paddle_cpu):

@@ -50,11 +50,16 @@ class ClipGradByGlobalNorm(clip.GlobalNormClip, paddle.nn.ClipGradByGlobalNorm):
         if self._mp_groups:
             raise NotImplementedError("process_group is for dynamic mode")
         pairs = [(p, g) for p, g in params_grads if g is not None]
+        if not all(g.is_dense_tensor_type() and not g.is_dist() for _, g in pairs):
+            raise NotImplementedError(
+                "in a static program, twinstep clips dense gradients only, and not those of "
+                "paddle.distributed.to_static"
+            )
+        # It clips copies, since stock's leaves its inputs alone.
+        pairs = [(p, g.clone() if getattr(p, "need_clip", True) else g) for p, g in pairs]
         grads = [g for p, g in pairs if getattr(p, "need_clip", True)]
         if not grads:
             return pairs
-        if not all(g.is_dense_tensor_type() and not g.is_dist() for g in grads):
-            raise NotImplementedError("in a static program, twinstep clips dense gradients only")
         elements = sum(math.prod(p.shape) for p, _ in pairs)
         cells, any_double = 1 + len(grads), any(g.dtype.name == "FLOAT64" for g in grads)
         tensors = (

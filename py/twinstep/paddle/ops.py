@@ -1,5 +1,6 @@
 """Builds, loads and calls the Paddle custom operators."""
 
+import ctypes
 import re
 import struct
 from collections import deque
@@ -41,6 +42,8 @@ _WHOLE = {int}
 
 # For a static program, where the stream is not known until it runs.
 ASK_PADDLE_FOR_STREAM = -1
+post_rate = ctypes.CDLL(str(SHIM.path())).twinstep_post_rate
+post_rate.argtypes, post_rate.restype = (ctypes.c_int64, ctypes.c_double), None
 
 
 def as_bits(numbers: Sequence[float]) -> Sequence[int]:

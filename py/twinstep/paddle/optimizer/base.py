@@ -6,7 +6,7 @@ import weakref
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from types import MethodType, NoneType
 from typing import Any, ClassVar, TypeAlias
@@ -122,8 +122,8 @@ class PaddleOptimizer(static.AppendsSteps):
             # Stock's bound method is a cycle, and would keep a discarded optimizer's hooks alive.
             vars(self).pop("clear_gradients", None)
             self._found_inf: Any = None
-            with nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard():
-                self._start_engine()  # Making a tensor in static mode would crash Paddle.
+            with static.dynamic_mode():
+                self._start_engine()
             check_new(self, self._request() if paddle.in_dynamic_mode() else static.request(self))
 
     @override
@@ -445,12 +445,13 @@ class PaddleOptimizer(static.AppendsSteps):
 
     def __getstate__(self) -> dict[str, Any]:
         """State goes by position, since a copy of a parameter has another name."""
-        records = {position: with_tensors(record) for position, record in self._records().items()}
-        own = self._pickled(records)
+        with static.dynamic_mode():
+            own = self._pickled({i: with_tensors(record) for i, record in self._records().items()})
         return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED} | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._unpickle(state, vars(self).update)
+        with static.dynamic_mode():
+            self._unpickle(state, vars(self).update)
 
 
 PaddleOptimizer._own_methods = dict(vars(PaddleOptimizer))

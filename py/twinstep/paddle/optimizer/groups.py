@@ -68,7 +68,7 @@ def is_fusable(clip: Any) -> bool:
     kind = next(filter(CLIPS.__contains__, type(clip).__mro__), None)
     if kind is None or getattr(clip, "should_comm_on_shard_dim", False):
         return False
-    for name in CLIP_METHODS:
+    for name in CLIP_METHODS if paddle.in_dynamic_mode() else (*CLIP_METHODS, "_pir_clip"):
         if (plain := getattr(kind, name, None)) is not None and not (
             getattr(clip, name) == MethodType(plain, clip) and is_unedited(plain)
         ):

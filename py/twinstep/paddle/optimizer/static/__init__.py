@@ -1,12 +1,14 @@
 """Our optimizers in static programs: `minimize` appends one operator that clips and updates."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import paddle
 from paddle.base.dygraph.base import in_to_static_mode
 from typing_extensions import override
 
+from twinstep.core.notices import warn
 from twinstep.core.step.request import Request
 from twinstep.core.step.rules import PREPARE
 from twinstep.paddle import stock
@@ -35,21 +37,39 @@ def refuse_unsupported(optimizer: Any, keywords: Mapping[str, Any]) -> None:
         raise NotImplementedError(f"{keyword} is for dynamic mode, not for a static program")
 
 
+def dynamic_mode() -> AbstractContextManager[Any]:
+    """Making a tensor in static mode would crash Paddle."""
+    return nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard()
+
+
 def request(optimizer: Any) -> Request:
     """Returns the settings of an optimizer that may not know its parameters yet."""
     checked: Request = optimizer._request_for(groups_of(optimizer), float(optimizer.get_lr()))
     return checked
 
 
-def _groups_with(optimizer: Any, params: list[Any]) -> Groups:
+def _summed(pairs: Pairs) -> dict[str, tuple[Any, Any]]:
+    """Returns one pair for each name. Layers that share a weight by its name have a value each for
+    it, with a gradient of its own."""
+    found: dict[str, tuple[Any, list[Any]]] = {}
+    for param, grad in pairs:
+        grads = found.setdefault(param.name, (param, []))[1]
+        grads += [] if any(map(grad.is_same, grads)) else [grad]
+    return {name: (p, paddle.add_n(g) if g[1:] else g[0]) for name, (p, g) in found.items()}
+
+
+def _groups_with(optimizer: Any, params: dict[str, Any]) -> Groups:
     """Returns the optimizer's groups with the program's parameters in place of those of the same
-    name, and one more group for the rest. Each call of Paddle gives other objects for them."""
-    rest = {param.name: param for param in params}
-    groups = [
-        {**group, "params": [rest.pop(param.name, param) for param in group["params"]]}
-        for group in groups_of(optimizer)
-    ]
-    return [*groups, {"params": list(rest.values())}]
+    name, and with the rest. Each call of Paddle gives other objects for them."""
+    rest, given = dict(params), groups_of(optimizer)
+    groups = [{**g, "params": [rest.pop(p.name, p) for p in g["params"]]} for g in given]
+    if given is optimizer._param_groups:
+        groups.append({"params": []})
+    groups[-1]["params"] += rest.values()
+    for group in groups:
+        if params.keys().isdisjoint(param.name for param in group["params"]):
+            group["grad_clip"] = None  # A custom clip may fail on no gradients.
+    return groups
 
 
 def _report(name: str) -> Any:
@@ -99,7 +119,9 @@ class AppendsSteps(SavesLikeStock):
         self, loss: Any, startup: Any, params: Any, no_grad_set: Any, callbacks: Any
     ) -> Pairs:
         self._check_static()
-        params = params or [p for p in parameters_of(self) if not p.stop_gradient] or None
+        own = self._parameter_list or []  # which `paddle.Model` replaces
+        own = parameters_of(self) if own and isinstance(own[0], dict) else own
+        params = params or [param for param in own if not param.stop_gradient] or None
         return stock.Optimizer.backward(self, loss, startup, params, no_grad_set, callbacks)
 
     def _append_step(self, pairs: Pairs, startup: Any = None) -> list[Any]:
@@ -109,17 +131,19 @@ class AppendsSteps(SavesLikeStock):
         pairs = [(p, g) for p, g in pairs if g is not None and not p.stop_gradient]
         found_inf, optimizer._found_inf = optimizer._found_inf, None
         if not pairs:
+            warn("none of the optimizer's parameters has a gradient, so the program has no step")
             return []
         block = pairs[0][1].block
         if self._static_step is not None and self._static_step.program != block.program:
             raise NotImplementedError("this optimizer steps in another program; make one for each")
-        groups, last = _groups_with(self, [p for p, _ in pairs]), block.ops[-1]
-        request = optimizer._request_for(groups, 1.0)
         optimizer._dtype = optimizer._dtype or pairs[0][0].dtype  # for stock's variable of the rate
-        by_id = {id(param): grad for param, grad in pairs}
-        grads = [by_id.get(id(param)) for param in request.params]
+        last = block.ops[-1]
         with paddle.static.program_guard(block.program, startup):
-            self._static_step = StaticStep(
-                self, request, grads, optimizer._other_clip_for(groups, request), found_inf
-            )
+            by_name = _summed(pairs)
+            groups = _groups_with(self, {name: param for name, (param, _) in by_name.items()})
+            request = optimizer._request_for(groups, 1.0)
+            by_id = {id(param): grad for param, grad in by_name.values()}
+            grads = [by_id.pop(id(param), None) for param in request.params]
+            other_clip = optimizer._other_clip_for(groups, request)
+            self._static_step = StaticStep(self, request, grads, other_clip, found_inf)
         return list(block.ops[block.ops.index(last) + 1 :])

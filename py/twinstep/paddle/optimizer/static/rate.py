@@ -1,6 +1,8 @@
-"""The learning rate of a static step, in float64 as a dynamic step has it.
+"""The learning rate of a static step.
 
-Stock's variable is float32, and stays in the program so that files have stock's contents.
+Stock's float32 variable decides, so files, schedules and writes to it work as with stock. Where it
+holds the rounded value of the optimizer's own rate, the step takes that in float64, as a dynamic
+step does.
 """
 
 from collections.abc import Callable
@@ -11,25 +13,22 @@ import paddle
 from paddle.base.data_feeder import convert_dtype
 from paddle.optimizer.lr import LRScheduler
 
-from twinstep.paddle import stock
-
-_Target = tuple[Any, Callable[[], float]]  # a variable, and the schedule that it follows
+from twinstep.paddle import ops, stock
 
 
 class _Publisher:
-    """Stands for a program's schedule, which the executor calls before each run. It then writes the
-    variables that the executor would not, since that knows of only one."""
+    """Stands for a program's schedule, which the executor calls before each run. It also posts the
+    rate for the operator `declared_rate`, and serves the program's earlier schedule, since the
+    executor knows of only one."""
 
-    def __init__(self, schedule: LRScheduler, stocks: Any, targets: list[_Target]) -> None:
-        typed = [(variable.name, convert_dtype(variable.dtype), rate) for variable, rate in targets]
-        vars(self).update(_schedule=schedule, _stocks=stocks.name, _targets=typed)
+    def __init__(self, schedule: LRScheduler, key: int, earlier: Callable[[], None] | None) -> None:
+        vars(self).update(_schedule=schedule, _key=key, _earlier=earlier)
 
     def __call__(self) -> float:
-        scope = paddle.static.global_scope()
-        place = scope.find_var(self._stocks).get_tensor()._place()
-        for name, dtype, rate in self._targets:
-            scope.find_var(name).get_tensor().set(np.array(float(rate()), dtype), _typed(place))
-        return float(self._schedule())
+        if self._earlier is not None:
+            self._earlier()
+        ops.post_rate(self._key, rate := float(self._schedule()))
+        return rate
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -43,34 +42,32 @@ class _Publisher:
         setattr(self._schedule, name, value)
 
 
-def _typed(place: Any) -> Any:
-    return paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else paddle.CPUPlace()
+def _writer(schedule: LRScheduler, variable: Any) -> Callable[[], None]:
+    name, dtype = variable.name, convert_dtype(variable.dtype)
+
+    def write() -> None:
+        tensor = paddle.static.global_scope().find_var(name).get_tensor()
+        place = tensor._place()
+        typed = (
+            paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else paddle.CPUPlace()
+        )
+        tensor.set(np.array(float(schedule()), dtype), typed)
+
+    return write
 
 
-def exact_rate(optimizer: Any) -> Any:
-    """A constant rate is the optimizer's, unless a load or the program has put another into stock's
-    variable."""
+def exact_rate(optimizer: Any, key: int) -> Any:
     main, rate = paddle.static.default_main_program(), optimizer._learning_rate
-    earlier = [(main.lr_var, main.lr_scheduler)] if hasattr(main, "lr_scheduler") else []
+    earlier = _writer(main.lr_scheduler, main.lr_var) if hasattr(main, "lr_scheduler") else None
     if optimizer._global_learning_rate() is None:
         stock.Optimizer._create_global_learning_rate(optimizer)
     stocks = optimizer._global_learning_rate()
-    if not isinstance(rate, LRScheduler):
+    if isinstance(rate, LRScheduler):
+        main.lr_scheduler = _Publisher(rate, key, earlier)
+        main.lr_var, main.lr_name = stocks, stocks.name
+        exact = paddle.zeros([1, 1], "float64")
+        ops.call("declared_rate", None, [exact], [key], ops.ASK_PADDLE_FOR_STREAM)
+        exact = exact.reshape(stocks.shape)
+    else:
         exact = paddle.full(stocks.shape, rate, "float64")
-        return paddle.where(stocks == exact.astype(stocks.dtype), exact, stocks.astype("float64"))
-    exact = _unsaved_variable(float(rate()))
-    main.lr_scheduler = _Publisher(rate, stocks, [*earlier, (exact, rate)])
-    main.lr_var, main.lr_name = stocks, stocks.name
-    return exact
-
-
-def _unsaved_variable(first: float) -> Any:
-    """A parameter that is not persistent stays out of files, and is freed after each run."""
-    name = paddle.utils.unique_name.generate("twinstep_rate")
-    with paddle.static.program_guard(startup := paddle.static.default_startup_program()):
-        (value := paddle.full([], first, "float64")).persistable = True
-        paddle._pir_ops.set_parameter(value, name)
-    paddle.static.default_main_program().set_parameters_from(startup)
-    variable = paddle._pir_ops.parameter(name)
-    variable.persistable, variable.stop_gradient = False, True
-    return variable
+    return paddle.where(stocks == exact.astype(stocks.dtype), exact, stocks.astype("float64"))

@@ -74,8 +74,11 @@ class StaticStep:
         if any(limit_and_eps(clip)[0] == 0 for clip in clips.values()):
             warn(ZERO_LIMIT)
         self._scope_of = {key: scope for scope, key in enumerate(clips, 1)}
-        self._is_scaled, self._key = found_inf is not None, secrets.randbits(63)
-        self._measures = request.options.measures(bool(clips or other_clip or self._is_scaled))
+        self._key, is_scaled = secrets.randbits(63), found_inf is not None
+        self._measures = request.options.measures(bool(clips or other_clip or is_scaled))
+        found_inf = _on_device(found_inf) if is_scaled else paddle.zeros([1], "bool")
+        users = [op.name() for op in found_inf.all_used_ops()]
+        self._scale_moves = any("update_loss_scaling" in name for name in users)
 
         self._add_rates(optimizer)
         self._state: list[Any] = []
@@ -90,7 +93,6 @@ class StaticStep:
         cells = [1 + len(clips) + len(grads)]
         sums = paddle.zeros(cells, "float64")
         self._norms = paddle.zeros(cells, "float64" if any_double else "float32")
-        found_inf = paddle.zeros([1], "bool") if found_inf is None else _on_device(found_inf)
 
         phases = MEASURE | DECIDE | APPLY if self._measures else APPLY
         if other_clip is not None:  # It may hide an overflow or make one.
@@ -102,7 +104,7 @@ class StaticStep:
 
     def _add_rates(self, optimizer: Any) -> None:
         """A dynamic step multiplies the rate by the multiplier first, and then by the ratio."""
-        request, rate = self._request, exact_rate(optimizer)
+        request, rate = self._request, exact_rate(optimizer, self._key)
         multipliers, ratios = optimizer._multipliers
         by_multiplier = {
             factor: rate if factor == 1 else rate * paddle.full([], factor, "float64")
@@ -151,7 +153,7 @@ class StaticStep:
             *(tables, list(map(name_of, request.params))),
         )
         numbers = [request.rule.code, 1 + len(self._scope_of), request.options.seed, self._key]
-        numbers += [int(self._is_scaled), phases]
+        numbers += [int(self._scale_moves), phases]
         outputs = ops.call("declared_step", None, operands, numbers, ops.ASK_PADDLE_FOR_STREAM)
         for result in outputs[0].get_defining_op().results():
             result.stop_gradient = True  # or another optimizer's backward pass would stop here
