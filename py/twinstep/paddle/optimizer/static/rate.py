@@ -5,6 +5,7 @@ holds the rounded value of the optimizer's own rate, the step takes that in floa
 step does.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,10 @@ class _Publisher:
     def __class__(self) -> type:
         """The executor demands an LRScheduler."""
         return type(self._schedule)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """A copy or a pickle is one of the schedule."""
+        return copy.copy, (self._schedule,)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_schedule"), name)
