@@ -1,8 +1,18 @@
-// 8-bit moments, which this source calls packed. docs/memory.md gives the format and its reasons.
+// 8-bit moments, which this source calls packed.
 //
 // A block is 32 neighbouring elements. It has one byte, a code, for each element of each array, and
 // a head of 32 bits for each two arrays, which says what the codes mean. All zeros stand for zeros.
 // Every value that codes can stand for is a bfloat16, and packing such values again changes none.
+//
+// Each array has the format that suits its use:
+//
+// - Adam's v is on a grid, since its error must be small beside its own value. A v that became zero
+//   beside a large one would make an update blow up.
+// - Adam's m is in equal steps of a power of two near sqrt(v). That is close to the update itself,
+//   which has a similar size in all elements.
+// - SGD's buffer is in equal steps, since it is the update. A grid was two to four times worse.
+// - Lion's m is a sign and a size on a grid, since only the sign moves the weight. With six decades
+//   in a block, equal steps got three times as many signs wrong.
 #pragma once
 
 #include "lanes.h"

@@ -1,4 +1,13 @@
 // Two guards against a gradient that is finite but far too large.
+//
+// The adaptive clip has AdaGC's idea and defaults, and departs from that paper in three ways:
+//
+// - Its warm-up takes the smallest norm so far. One tiny norm would pin that, and in LoRA one
+//   factor's gradient starts near 0. Ours is a fading peak throughout.
+// - It then keeps a running mean. That grows by at most 0.04% a step, and lies below half of all
+//   clean gradients. Ours rises to a larger norm at once.
+// - Its global clip ends with the warm-up. Ours stays, and bounds how far the running norm can
+//   rise.
 #pragma once
 
 #include "../twinstep.h"

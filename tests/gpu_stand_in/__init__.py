@@ -1,7 +1,12 @@
-"""Runs the real paddlepaddle-gpu 2.6.2 without a GPU. See docs/cuda.md.
+"""Runs the real paddlepaddle-gpu 2.6.2 without a GPU. docs/hardware.md says what that shows.
 
-`python -m gpu_stand_in MODULE ...` runs a module, such as pytest, over two stand-in GPUs. They
-record each mistake that real ones would punish, or would hide, as a *fault*.
+`python -m gpu_stand_in MODULE ...` runs a module, such as pytest, over two stand-in GPUs that live
+in host memory. Paddle's choice of kernel and device, its allocators and its copies run unchanged.
+Its GPU kernels get the arithmetic of its CPU kernels, and ours that of our CPU back end.
+
+They record each mistake that real GPUs would punish, or would hide, as a *fault*: the use of a GPU
+that is not current, a wrong stream, or a wait inside a step. tests/paddle_gpu/mistakes.py makes
+each of these, to show that it is caught.
 """
 
 from contextlib import contextmanager

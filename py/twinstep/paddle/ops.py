@@ -1,4 +1,28 @@
-"""Builds, loads and calls the Paddle custom operators."""
+"""Builds, loads and calls the Paddle custom operators.
+
+Paddle has these traps for whoever adds an operator:
+
+- An operator gets a copy of a strided tensor, and its write is lost. So Python checks contiguity.
+- A declared write to a parameter or a gradient is refused, so lists are plain inputs.
+- Each tensor in a list costs over a microsecond, so steady steps pass handles.
+- An optional list is dropped whole if it holds an empty tensor, so lists are never optional.
+- A C++ exception other than Paddle's aborts the process, so every kernel catches them.
+- `contiguous()` changes the tensor itself, and `numpy()` copies all the memory behind a view. Use
+  `Framework.copy`.
+- Operations run on the current GPU, wherever their inputs are, and under autocast. Run them inside
+  `Framework.working_on`.
+- Wrappers set underscored attributes on an optimizer, such as `_group`, so ours avoid those names.
+- Before 3.2 a `Place` equals only itself, so there is one object for each device.
+
+No GPU build of Paddle 3 has run these operators. There they rest on these facts from its source:
+
+- An operator's inputs stay on their places (eager_functions.cc, custom_operator_utils.cc). So the
+  host's plan and the pinned flag arrive as they are.
+- `_get_current_stream` gives the device context's stream, which a capture records
+  (cuda_streams_py.cc). Python passes it as a number, so the shim needs no CUDA header.
+- `Tensor::stream()` is the current device's (api/lib/tensor.cc), and static programs use it. That
+  it is also the static executor's stream is not confirmed.
+"""
 
 import re
 import struct
