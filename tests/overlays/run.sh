@@ -7,7 +7,7 @@ cd "$(dirname "$0")/../.."
 python=${PYTHON:-.venv/bin/python}
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1  # a package of .venv may name one that its overlay lacks
 packages='import site; print(site.getsitepackages()[0])'
-[ $# != 0 ] || set -- paddleformers torchtitan transformers-4
+[ $# != 0 ] || set -- paddleformers torchtitan transformers-4 recipes
 
 status=0
 for name in "$@"; do

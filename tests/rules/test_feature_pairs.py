@@ -1,4 +1,4 @@
-"""Walks the table in docs/api.md of which features work together."""
+"""Walks all pairs of features. Each works, unless docs/api.md lists it as refused."""
 
 import importlib
 import re
@@ -38,11 +38,20 @@ COLUMNS = {
 GRAD = normal((5, 10))
 
 
-def table():
+def exceptions():
+    """The pairs that the page lists as refused. Each of its rows begins with one of ROWS."""
     text = (ROOT / "docs" / "api.md").read_text().partition("## What works together")[2]
-    lines = re.search(r"(?:^\|.*\n)+", text, re.MULTILINE)[0].splitlines()
-    head, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
-    return [(r[0], name, cell) for r in rows for name, cell in zip(head[1:], r[1:], strict=True)]
+    lines = re.search(r"(?:^\|.*\n)+", text, re.MULTILINE)[0].splitlines()[2:]
+    cells = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+    return {
+        (next((row for row in ROWS if told.startswith(row)), told), column)
+        for column, told in cells
+    }
+
+
+def table():
+    refused = exceptions()
+    return [(r, c, "refused" if (r, c) in refused else "yes") for r in ROWS for c in COLUMNS]
 
 
 def resumed(d, column, save_and_load, other=None, **options):
@@ -235,8 +244,8 @@ ROWS = {
 }
 
 
-def test_the_table_has_every_pair():
-    assert [cell[:2] for cell in table()] == [(row, column) for row in ROWS for column in COLUMNS]
+def test_every_exception_is_walked():
+    assert exceptions() <= {cell[:2] for cell in table()}
 
 
 @pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")
