@@ -4,11 +4,12 @@ import doctest
 import importlib
 import pkgutil
 import re
+import shlex
 
 import pytest
 
 from doc_samples import MANUAL, PAGES, blocks, run_sample, samples
-from helpers import ROOT, need_module
+from helpers import ROOT, need_module, run_python
 
 
 @pytest.mark.parametrize("code", samples(overlaid=False))
@@ -24,6 +25,39 @@ def test_the_key_for_paddledetection_starts_the_patch(paddle_cpu):
         layer(d.lib.ones([8])).sum().backward()
         d.lib.optimizer.Momentum(parameters=layer.parameters()).step()
     assert "moment_dtype='int8'" in str(patch.report)
+
+
+def test_the_class_path_for_litgpt_and_mmengine_makes_our_optimizer(torch_cpu):
+    """Both import the class by its path, and call it with the parameters and the keywords."""
+    d, page = torch_cpu, ROOT / "docs" / "torch.md"
+    (text,) = blocks(page, "yaml")
+    litgpt = need_module("yaml").safe_load(text)["optimizer"]
+    mmengine = eval(re.search(r"`optimizer=(dict\(.*?\))`", page.read_text())[1])
+    for path, keywords in (litgpt.values(), (mmengine.pop("type"), mmengine)):
+        weight = d.lib.zeros(64, dtype=d.lib.bfloat16, requires_grad=True)
+        optimizer = pkgutil.resolve_name(path)([weight], **keywords)
+        weight.sum().backward()
+        optimizer.step()
+        assert isinstance(optimizer, d.ts.FusedAdamW)
+        assert (weight < 0).all()
+
+
+def run_commands():
+    """Those of the first pages that start a script. tests/unedited has the launchers."""
+    names = "README.md", "README.zh-CN.md", "docs/torch.md", "docs/paddle.md"
+    text = "\n".join((ROOT / name).read_text(encoding="utf-8") for name in names)
+    return sorted(set(re.findall(r"python (-m twinstep run --[^`\n]*)", text)))
+
+
+@pytest.mark.parametrize("command", run_commands())
+def test_a_run_command_gives_its_script_the_options(command, tmp_path):
+    arguments = shlex.split(command)
+    script = tmp_path / next(word for word in arguments if word.endswith(".py"))
+    script.parent.mkdir(exist_ok=True)
+    script.write_text("import twinstep.core.patch as p\nprint(p.PatchOptions.inherited())")
+    given = run_python(*arguments, cwd=tmp_path).stdout
+    assert ("int8" in given) == ("--moment-dtype int8" in command)
+    assert ("SpikeRule(" in given) == ("--skip-spikes" in command)
 
 
 def test_the_manual_stays_short():
