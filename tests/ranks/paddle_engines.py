@@ -21,12 +21,6 @@ def case_marks_of_other_sharding_are_refused(w):
     for call in (lambda: d.ts.grad_norm(param), d.optimizer([param], skip_nonfinite=True).step):
         with pytest.raises(ValueError, match="process_group"):
             call()
-    layer = d.lib.nn.Linear(2, 2)
-    layer.weight = w.dist.shard_tensor(layer.weight, w.dist.ProcessMesh([0, 1]), [w.dist.Shard(0)])
-    (layer.weight * 2).sum().backward()
-    for call in (lambda: d.ts.grad_norm(layer.weight), d.optimizer([layer.weight]).step):
-        with pytest.raises(TypeError, match=r"distributed|spread over ranks"):
-            call()
     clip = d.ts.ClipGradByGlobalNorm(1.0)
     clip.should_comm_on_shard_dim = True
     with pytest.raises(NotImplementedError, match="auto-parallel"):

@@ -20,7 +20,9 @@ from twinstep.tools.drivers import FRAMEWORKS
 
 SHARDED = "sharded+sharded_state"
 JOBS = [
-    *((framework, size, SHARDED) for framework in FRAMEWORKS for size in (2, 3, 4)),
+    *((framework, size, SHARDED) for framework in FRAMEWORKS for size in (2, 3)),
+    ("torch", 4, SHARDED),
+    ("paddle", 4, f"{SHARDED}+auto_parallel_grid"),
     *((framework, 3, "stages") for framework in FRAMEWORKS),
     *((framework, 2, "fp8") for framework in FRAMEWORKS),
     *(
@@ -28,7 +30,7 @@ JOBS = [
         for framework in FRAMEWORKS
     ),
     ("torch", 4, "torch_engines+partial_engines+dtensor_features"),
-    ("paddle", 2, "paddle_engines"),
+    ("paddle", 2, "auto_parallel+auto_parallel_state+paddle_engines"),
 ]
 COMPACT = {"master_weights": "remainder"}
 

@@ -115,7 +115,10 @@ class InBackward:
         fw, options, groups = self._fw, request.options, []
         each = "Clip each tensor by its own norm, with grad_clip=ClipGradByNorm(limit)."
         if fw.any_sharded(request.params) or fw.any_flattened(request.params):
-            refuse("FSDP, DTensors or tensor parallelism, where a tensor's norm needs all ranks")
+            refuse(
+                "FSDP, DTensors, auto-parallel tensors or tensor parallelism, where a tensor's "
+                "norm needs all ranks"
+            )
         if fw.has_ranks() and fw.ranks(None).size > 1:
             refuse(
                 "several ranks: DistributedDataParallel, DataParallel and their like average a "

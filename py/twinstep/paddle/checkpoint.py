@@ -79,6 +79,11 @@ class PaddleCheckpointer(Checkpointer[paddle.nn.Layer]):
 
         named = []
         for own, plain, tensor in _entries(model):
+            if FRAMEWORK.is_tensor(tensor) and tensor.is_dist():
+                raise TypeError(
+                    f"{plain!r} is an auto-parallel tensor, so a checkpoint file cannot hold it. "
+                    "Give the state dicts to paddle.distributed.save_state_dict."
+                )
             has_elements = FRAMEWORK.is_tensor(tensor) and 0 not in tensor.shape
             if has_elements and not tensor._is_initialized():
                 raise ValueError(f"{plain!r} has no memory yet, so a checkpoint cannot hold it")

@@ -11,6 +11,7 @@ from twinstep.core.gradients import clip
 from twinstep.core.gradients.tensor_clips import AdaptiveClip, AnyOwnNormClip, OwnNormClip
 from twinstep.core.step.clip_each import clip_each
 from twinstep.paddle import ops
+from twinstep.paddle.auto_parallel.modes import refuse_auto_dp
 from twinstep.paddle.framework import FRAMEWORK
 from twinstep.paddle.to_static import runs_eagerly
 
@@ -72,8 +73,9 @@ class ClipGradByGlobalNorm(clip.GlobalNormClip, paddle.nn.ClipGradByGlobalNorm):
     def _refuse_shards(self) -> None:
         if self.should_comm_on_shard_dim:
             raise NotImplementedError(
-                "twinstep's clip does not support auto-parallel sharding, and will not clip by "
-                "one rank's norm; use paddle.nn.ClipGradByGlobalNorm there"
+                "twinstep's clip is refused under auto-parallel tensor fusion, whose buffers do "
+                "not say which ranks hold the rest. Turn that off, or use "
+                "paddle.nn.ClipGradByGlobalNorm."
             )
 
     def _static_clip(self, *arguments: Any) -> Any:
@@ -148,6 +150,7 @@ CLIPS = (
 def _dynamic_only(name: str) -> None:
     if not paddle.in_dynamic_mode():
         raise RuntimeError(f"{name} can only run in dynamic mode")
+    refuse_auto_dp(name)
 
 
 @runs_eagerly

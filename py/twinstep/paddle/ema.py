@@ -6,7 +6,9 @@ import paddle
 from typing_extensions import override
 
 from twinstep.core.ema.average import Average
+from twinstep.core.ema.sources import Source
 from twinstep.core.framework.tensors import Tensor
+from twinstep.paddle.auto_parallel import tensors as spread
 from twinstep.paddle.checkpoint import walk
 from twinstep.paddle.fp8 import Quantizer
 from twinstep.paddle.framework import FRAMEWORK
@@ -41,8 +43,33 @@ class WeightEMA(Average):
         layers, named = model.sublayers(include_self=True), dict[str, Tensor]()
         scales = {id(t) for each in layers if isinstance(each, Quantizer) for t in each.buffers()}
         for _, name, tensor in walk(model, "", ""):
-            if id(tensor) not in scales and tensor._is_initialized():
+            if id(tensor) not in scales and (tensor._is_initialized() or tensor.is_dist()):
                 while named.setdefault(name, tensor) is not tensor:  # A name may have dots in it.
                     name += "#"
+        self._refuse_sliced_masters(named)
         dicts = (d for each in layers for d in (each._parameters, each._buffers, each._sub_layers))
         return named, list(filter(None, dicts))
+
+    def _refuse_sliced_masters(self, named: dict[str, Tensor]) -> None:
+        for name, tensor in named.items() if self._optimizer is not None else ():
+            if tensor.element_size() == 2 and spread.sliced_along(tensor) is not None:
+                raise ValueError(
+                    f"under ShardingStage1 and ShardingStage2 no rank has the whole master of "
+                    f"{name!r}; leave out optimizer= to average the weights themselves"
+                )
+
+    @override
+    def _shown(self, source: Source, average: Tensor) -> Tensor:
+        param: Any = source.tensor
+        if not param.is_dist():
+            return average
+        return spread.from_local(average, param.shape, param.process_mesh, param.placements)
+
+    @override
+    def _own_part(self, source: Source, value: Tensor) -> Tensor:
+        param: Any = source.tensor
+        if spread.is_elsewhere(param):
+            return source.weight
+        return spread.own_part(
+            FRAMEWORK, param, value, param.placements if param.is_dist() else None
+        )

@@ -21,6 +21,8 @@ from twinstep._core import attributes, hash_of_list
 from twinstep.core.framework.base import Framework, OperatorCall, Parts, Refused
 from twinstep.core.framework.ranks import Axes, Ranks
 from twinstep.paddle import ranks
+from twinstep.paddle.auto_parallel import meshes
+from twinstep.paddle.auto_parallel import tensors as spread
 
 _NAMES = ("float16", "bfloat16", "float32", "float64", "int8", "int16", "int32", "int64")
 _DTYPE_NAMES = {getattr(paddle, name): name for name in (*_NAMES, "uint8", "bool", "complex64")}
@@ -349,14 +351,51 @@ class Paddle(Framework):
         return ranks.of(self, process_group)
 
     def any_sharded(self, params: Sequence[Tensor]) -> bool:
-        return any(attributes(list(params), "is_distributed", False))
+        return any(attributes(list(params), "is_distributed", False)) or spread.any_among(params)
+
+    def any_spread(self, params: Sequence[Tensor]) -> bool:
+        """An auto-parallel program need not initialize `paddle.distributed`."""
+        return self.any_sharded(params) if self.has_ranks() else spread.any_among(params)
+
+    def stages_of(self, params: Sequence[Tensor]) -> Axes:
+        return meshes.stages_of(self, params) if spread.any_among(params) else ()
+
+    def layout_reader(self, params: Sequence[Tensor]) -> Callable[[Tensor], object] | None:
+        """A plain parameter turns into an auto-parallel one when an operator gets it with one."""
+        if spread.any_among(params):
+            return spread.layout_of
+        return Tensor.is_dist if paddle.distributed.get_world_size() > 1 else None
 
     def shards_of(self, params: Sequence[Tensor], mp_groups: Axes) -> Parts:
+        if spread.any_among(params):
+            return meshes.shards_of(self, params)
         return [*params], [()] * len(params), [ranks.is_first_copy(p, mp_groups) for p in params]
 
     def cut_of(self, name: str, param: Tensor) -> None:
-        if self.any_sharded([param]):
+        if param.is_dist():
+            axes = zip(spread.stepped_placements(param), param.process_mesh.shape, strict=True)
+            if any(placement.is_shard() and size > 1 for placement, size in axes):
+                raise ValueError(
+                    f"{name} has the placements {spread.stepped_placements(param)}, and Muon "
+                    "needs all of a matrix: it takes only Replicate()"
+                )
+        elif self.any_sharded([param]):
             raise ValueError(f"{name} is one part of a matrix, and Muon needs all of it")
+
+    def local_gradients(self, params: Sequence[Tensor], grads: list[Any]) -> list[Any]:
+        if not spread.any_among(params):
+            return grads
+        pairs = zip(params, grads, strict=True)
+        return [None if g is None else self.local(spread.reduced(self, p, g)) for p, g in pairs]
+
+    def reduced(self, param: Tensor, grad: Tensor) -> Tensor:
+        """It works in place, since `param.grad = other` would keep the old placements."""
+        if grad.is_dist():
+            spread.reduce_in_place(self, param, grad)
+        return grad
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return spread.local(self, tensor)
 
 
 FRAMEWORK = Paddle()

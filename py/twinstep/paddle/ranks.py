@@ -14,6 +14,7 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils import 
 from twinstep.core.framework.base import Framework
 from twinstep.core.framework.ranks import Alone, Axes, Ranks, Wait, done
 from twinstep.core.framework.store_reduce import StoreAllReduce
+from twinstep.paddle.auto_parallel.tensors import any_among
 
 _TIMEOUT = 1800  # seconds; Paddle's default for a group, which does not tell its own
 
@@ -102,6 +103,8 @@ def fleet_axes(
     fw: Framework, params: Sequence[Tensor], clips: Sequence[Any], by_fleet: bool
 ) -> Axes:
     """Returns the ranks that hold other parameters, if fleet appears to be stepping these."""
+    if any_among(params):  # Auto-parallel trainers set up fleet too, but the meshes say it all.
+        return ()
     for clip in clips:
         if isinstance(clip, GroupShardedClipGrad):  # from group_sharded_parallel
             return (of(fw, clip._group),)

@@ -28,6 +28,7 @@ from twinstep.core.scaler.rule import ScaleRule, Snapshot, checked_scale
 from twinstep.core.scaler.state import CLEAN_STEPS, CREDITS_SPENT, VERDICT, EditableCopy
 from twinstep.core.step.request import Scaling
 from twinstep.paddle import fleet, stock
+from twinstep.paddle.auto_parallel import steps, wrappers
 from twinstep.paddle.framework import FRAMEWORK, named_place
 from twinstep.paddle.optimizer.groups import parameters_of
 from twinstep.paddle.to_static import runs_eagerly
@@ -207,12 +208,16 @@ class GradScaler(LossScaler, stock.GradScaler):
         if plain:
             scaling = Scaling(self._scale_cell, None, self._verdict)
             return self._step_once(entry, partial(step, _scaling=scaling))
-        return self._step(optimizer, entry, step)
+        result = self._step(optimizer, entry, step)
+        if not entry.fused_step:  # We may have left out the step that would have freed them.
+            steps.free_main_gradients(optimizer, self._parameters_of(optimizer))
+        return result
 
     @override
     @runs_eagerly
     def step(self, optimizer: Any) -> None:
         """Steps the optimizer on unscaled gradients, unless one of them is not finite."""
+        optimizer = wrappers.unwrapped(optimizer)
         self._step_through(optimizer, optimizer.step)
         if not self._use_dynamic_loss_scaling:  # As with stock, no update() is needed then.
             self._forget([entry for entry in self._progress if entry.stepped])
@@ -235,6 +240,7 @@ class GradScaler(LossScaler, stock.GradScaler):
     @runs_eagerly
     def minimize(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """`step` through `optimizer.minimize(*args, **kwargs)`, and then `update`."""
+        optimizer = wrappers.unwrapped(optimizer)
         result = self._step_through(optimizer, partial(optimizer.minimize, *args, **kwargs))
         self._finish_iteration()
         return result or (None, None)
@@ -246,6 +252,8 @@ class GradScaler(LossScaler, stock.GradScaler):
         if method == self._unscale_and_note:
             return
         function = method.__func__ if isinstance(method, MethodType) else method
+        if wrappers.is_shard_scalers_unscale(function):
+            return
         if not fleet.is_its_unscale(function):
             name = getattr(function, "__qualname__", type(function).__name__).partition(".<")[0]
             raise NotImplementedError(

@@ -14,7 +14,7 @@ from typing import Any
 import paddle
 
 from twinstep.core import checks
-from twinstep.core.atomic import Action, commit
+from twinstep.core.atomic import commit
 from twinstep.paddle import ClipGradByAdaptiveNorm, CombinedOptimizer
 from twinstep.paddle.framework import FRAMEWORK
 from twinstep.paddle.optimizer.state.state_dict import without_tags
@@ -89,16 +89,6 @@ def save(trainer: Any, optimizer: Any, folder: Path) -> None:
         paddle.save(saved, str(folder / FILE))
 
 
-def _prepare_count(optimizer: Any, request: Any, position: int, steps: int) -> Action:
-    """Returns the action that gives a parameter its exact count, and the powers that go with it.
-
-    A load in place has left the count at 0, so the rounded powers would decide the next steps.
-    """
-    state, wanted = optimizer._engine.state, request.wanted(FRAMEWORK, position)
-    counts = state.counts(wanted, {"step": steps}, {})
-    return state.prepare_put(wanted, state.get(wanted.param) | counts)
-
-
 @contextmanager
 def loading(trainer: Any, optimizer: Any, folder: Path) -> Iterator[None]:
     """Wraps the Trainer's load. All ranks must call it, since not every node may have the file.
@@ -115,5 +105,6 @@ def loading(trainer: Any, optimizer: Any, folder: Path) -> Iterator[None]:
     yield
     request, steps = optimizer._request(), saved["steps"]
     names = _names(trainer, optimizer).items()
-    puts = [_prepare_count(optimizer, request, i, steps[n]) for i, n in names if n in steps]
+    counts = [(request.wanted(FRAMEWORK, i), steps[name]) for i, name in names if name in steps]
+    puts = [optimizer._engine.state.prepare_count(*count) for count in counts]
     commit(*puts, optimizer._prepare_extras(request, saved["extras"]))

@@ -78,6 +78,7 @@ class AveragePlan:
         watch.checks.append((CHECKS["contents"], containers, None, contents(containers)))
         if fw.has_ranks():
             watch.attribute(list(tensors.values()), "_local_tensor")
+        watch.local_parts(fw, list(tensors.values()))
         self._checks, self._marks = watch.checks, self._read_marks()
 
     def copy_weights(self, calls: list[AverageCall]) -> None:

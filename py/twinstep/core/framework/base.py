@@ -240,6 +240,18 @@ class Framework(ABC):
     def any_sharded(self, params: Sequence[Tensor]) -> bool:
         """Whether the framework marks one of them as a part of a larger tensor."""
 
+    def any_spread(self, params: Sequence[Tensor]) -> bool:
+        """Whether `shards_of` is needed to find this rank's part of one of them."""
+        return self.has_ranks() and self.any_sharded(params)
+
+    def stages_of(self, params: Sequence[Tensor]) -> Axes:
+        """The ranks that hold other parameters, if the framework itself knows them."""
+        return ()
+
+    def layout_reader(self, params: Sequence[Tensor]) -> Callable[[Tensor], object] | None:
+        """A function whose result changes when a parameter's local part is replaced, if needed."""
+        return None
+
     def any_flattened(self, params: Sequence[Tensor]) -> bool:
         """Whether one is a part that does not say which ranks have the rest."""
         return False

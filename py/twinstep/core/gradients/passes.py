@@ -88,6 +88,7 @@ class Gradients:
         mp_groups: Axes = (),
     ) -> None:
         refuse_parts(fw, params, mp_groups)
+        mp_groups = mp_groups or fw.stages_of(params)
         self._fw, self._mp_groups = fw, mp_groups
         self._count = len(params)
         self._staging = Staging(fw)

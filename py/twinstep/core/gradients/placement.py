@@ -62,7 +62,7 @@ def counts_here(param: Tensor, mp_groups: Axes) -> bool:
 
 def is_whole(fw: Framework, params: Sequence[Tensor], mp_groups: Axes) -> bool:
     """Whether this rank has all of each parameter, and no other rank has others."""
-    return not mp_groups and not (fw.has_ranks() and fw.any_sharded(params))
+    return not mp_groups and not fw.any_spread(params)
 
 
 def placement_of(fw: Framework, params: Sequence[Tensor], mp_groups: Axes) -> Placement | None:

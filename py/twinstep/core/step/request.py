@@ -58,7 +58,7 @@ class Request(NamedTuple):
     def over_ranks(self, fw: Framework, *declarations: Axes) -> "Request":
         """Adds what the clips, the parameters and the declarations say of other ranks."""
         clips = (g.clip._mp_groups for g in self.groups if isinstance(g.clip, GlobalNormClip))
-        mp_groups = agreed([self.mp_groups, *declarations, *clips])
+        mp_groups = agreed([self.mp_groups, *declarations, *clips]) or fw.stages_of(self.params)
         if self.placement is not None:  # The optimizer is sharded, and those ranks share one norm.
             own = {ranks.members for axes in self.placement.axes for ranks in axes}
             if any(

@@ -54,6 +54,11 @@ class Watch:
         """Watches what a function returns for each of the objects."""
         self.checks.append((CHECKS["results"], objects, function, list(map(function, objects))))
 
+    def local_parts(self, fw: Framework, tensors: list[Any]) -> None:
+        """Watches that what `fw.local` has returned for them stays their memory."""
+        if (reader := fw.layout_reader(tensors)) is not None:
+            self.results(tensors, reader)
+
     def require(self, condition: bool) -> None:
         self.is_complete &= condition
 
@@ -63,6 +68,7 @@ class Watch:
         kinds = {type(number) for group in request.groups for number in group.numbers}
         self.require(all(issubclass(kind, numbers.Real) for kind in kinds))
         self.attribute(request.params, "need_clip")
+        self.local_parts(fw, request.params)
         for name in fw.placement_attributes if fw.has_ranks() else ():
             self.attribute(request.params, name)
         for clip in {id(g.clip): g.clip for g in request.groups if g.clip is not None}.values():

@@ -84,7 +84,10 @@ class Sharding:
     ) -> None:
         """Refuses `params` if they cannot join those that are in buckets already."""
         if fw.any_sharded(params) or not fw.all_dense(params):
-            raise TypeError(f"{SHARDED} takes whole, dense parameters; use FusedAdamW")
+            raise TypeError(
+                f"{SHARDED} takes whole, dense parameters, and no DTensors or auto-parallel "
+                "tensors; use FusedAdamW"
+            )
         for param in params:
             fw.check_float("a parameter", param)
         if len({fw.device(param) for param in [*params, *earlier]}) > 1:

@@ -29,6 +29,7 @@ from twinstep.core.step.options import Group
 from twinstep.core.step.request import NO_SCALING, Request, Scaling
 from twinstep.core.step.watch import Watch
 from twinstep.paddle import stock
+from twinstep.paddle.auto_parallel import steps as auto_parallel
 from twinstep.paddle.clip import CLIPS, ClipGradByGlobalNorm, Pairs
 from twinstep.paddle.fp8 import steps as fp8
 from twinstep.paddle.framework import FRAMEWORK
@@ -89,6 +90,7 @@ class PaddleOptimizer(SavesLikeStock):
     _apply_decay_param_fun: IsDecayed | None = None
     _lazy_mode = False
     _has_minimized = False
+    _is_spread = False  # whether some parameter was auto-parallel when they were last read
     _by_fleet = False  # whether the last step came through fleet's way in
     _exposed_rate: np.ndarray | None = None  # what `_global_learning_rate` shows, and our copy
 
@@ -213,7 +215,7 @@ class PaddleOptimizer(SavesLikeStock):
 
     @override
     def _step_request(self) -> Request:
-        request = self._request()
+        request = auto_parallel.checked(self, self._request())
         self._state.refuse_other_kinds()
         if not FRAMEWORK.has_ranks() or request.mp_groups:
             return request
@@ -271,9 +273,11 @@ class PaddleOptimizer(SavesLikeStock):
         if found_inf is not None and scaling is NO_SCALING:
             if not FRAMEWORK.is_tensor(found_inf):
                 found_inf = FRAMEWORK.full(1, bool(found_inf), "bool", FRAMEWORK.host)
-            scaling = Scaling(None, found_inf)
+            scaling = Scaling(None, auto_parallel.flag_of(found_inf))
         update = self._update if given is None else partial(self._update_with, given)
         FRAMEWORK.without_grad(update, scaling)
+        if self._is_spread:
+            FRAMEWORK.without_grad(auto_parallel.finish, self, parameters_of(self))
         members["_exposed_tags"] = None
         if fp8.STEPS.layers and not by_fleet:  # which gives each rank other parameters
             fp8.after_step(self)
@@ -287,7 +291,7 @@ class PaddleOptimizer(SavesLikeStock):
         grads = self._gradients(request, given)
         self._engine.step(request, grads, scaling, self._learning_rates(), other_clip)
 
-    _gradients = gradients.for_step
+    _gradients = auto_parallel.gradients_for_step
 
     @override
     @runs_eagerly

@@ -17,11 +17,13 @@ from typing_extensions import override
 from twinstep._core import hash_of_objects
 from twinstep.core.atomic import Action, commit
 from twinstep.core.memory import offload
+from twinstep.core.memory.deferred import tensor_of
 from twinstep.core.memory.packed import PackedArray
 from twinstep.core.step.request import Request
 from twinstep.core.step.rules import POWER_KEYS, UpdateRule
 from twinstep.core.step.spec import Record, StateRequest, checked_count
 from twinstep.core.step.state import State
+from twinstep.paddle.auto_parallel.tensors import own_part
 from twinstep.paddle.framework import FRAMEWORK
 from twinstep.paddle.optimizer.state import powers
 from twinstep.paddle.optimizer.state.extras import COUNT_AT, TAG_WORDS, as_array
@@ -143,6 +145,14 @@ class Accumulators(State):
         dicts = {**members["_accumulators"], 0: members.get("_master_weights", {}), 1: self._tags}
         return hash_of_objects(dicts, Tensor), len(self._packed)
 
+    @override
+    def _values(self, wanted: StateRequest, source: Record, key: str) -> Any:
+        """State that is older than the parameter's placements is cut to this rank's part."""
+        param: Any = wanted.param
+        if param.is_dist() and source.get(key) is not None:
+            source = {**source, key: own_part(FRAMEWORK, param, tensor_of(source[key]))}
+        return super()._values(wanted, source, key)
+
     # Counts of steps.
 
     @override
@@ -172,6 +182,14 @@ class Accumulators(State):
         arrays = {k: np.reshape(a, 1).astype(dtype) for k, a in zip(keys, given, strict=True)}
         arrays |= {"step": tag} if self._has_tags else {}
         return {key: fw.tensor_from(array, spec.device) for key, array in arrays.items()} | kept
+
+    def prepare_count(self, wanted: StateRequest, steps: int) -> Action:
+        """Returns the action that gives a parameter its exact count, and the powers of that count.
+
+        A load in place may have left the count behind, so that the rounded powers would decide.
+        """
+        counts = self.counts(wanted, {"step": steps}, {})
+        return self.prepare_put(wanted, self.get(wanted.param) | counts)
 
     @override
     def portable_counts(self, request: Request, position: int, record: Record) -> dict[str, Any]:

@@ -16,13 +16,15 @@ from twinstep.core.gradients.find import first_positions
 from twinstep.core.optimizer import FusedOptimizer
 from twinstep.core.stability.counters import INDEX
 from twinstep.core.step.request import Request
+from twinstep.core.step.rules import POWER_KEYS
 from twinstep.core.step.spec import Record
 from twinstep.paddle import stock
+from twinstep.paddle.auto_parallel.tensors import any_among, is_elsewhere
 from twinstep.paddle.framework import FRAMEWORK
 from twinstep.paddle.optimizer.state import shard_dicts
 from twinstep.paddle.optimizer.state import state_dict as stock_format
 from twinstep.paddle.optimizer.state.accumulators import Accumulators
-from twinstep.paddle.optimizer.state.extras import COUNT_AT, Tag, with_running_norms
+from twinstep.paddle.optimizer.state.extras import COUNT_AT, Tag, as_array, with_running_norms
 from twinstep.paddle.optimizer.state.names import StockNames, name_of
 
 
@@ -77,7 +79,7 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
         params = [p if id(p) in position_of else named.get(p.name, p) for p in params]
         if strangers := [param for param in params if id(param) not in position_of]:
             raise ValueError(f"{strangers[0].name} is not one of this optimizer's parameters")
-        positions = sorted({position_of[id(param)] for param in params})
+        positions = sorted({position_of[id(param)] for param in params if not is_elsewhere(param)})
         self._state.create(self._state_request(request), positions)
 
     @override
@@ -102,6 +104,8 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
     def _shown_records(self, request: Request) -> Mapping[int, Record]:
         self._state.refuse_other_kinds()
         if self._shards is None:
+            if any_among(request.params):
+                self._records()  # which fits the state to the present placements
             return self._state.shown(request)
         self._shards.state.create()
         if (whole := self._shards.state.consolidated) is None:
@@ -207,6 +211,17 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
             exposed = exposed[0], now
         finally:
             self._exposed_tags = exposed
+
+    def _adopt_loaded_powers(self, request: Request) -> None:
+        """Finds the counts of steps again, if a load in place has written powers and no tags."""
+        if not vars(self).pop("_powers_are_exposed", False):
+            return
+        request, state = self._state_request(request), self._state
+        for position, record in self._records().items():
+            live = state.get(request.params[position])
+            is_counted = "step" in live and POWER_KEYS[0] not in record  # or else no count fits
+            if is_counted and (steps := record["step"].item()) != as_array(live["step"])[COUNT_AT]:
+                commit(state.prepare_count(request.wanted(FRAMEWORK, position), steps))
 
     def _adopt_loaded_seed(self) -> None:
         """A load in place into `sharded_state_dict` may have changed it."""

@@ -17,6 +17,7 @@ from twinstep.core.gradients.find import first_positions
 from twinstep.core.step.request import Request
 from twinstep.core.step.rules import POWER_KEYS, check_rule
 from twinstep.core.step.spec import Record
+from twinstep.paddle.auto_parallel import tensors as spread
 from twinstep.paddle.framework import FRAMEWORK
 from twinstep.paddle.optimizer.state import powers
 from twinstep.paddle.optimizer.state.accumulators import Accumulators
@@ -60,6 +61,7 @@ def write(
     for position, param in enumerate(request.params):
         if (record := records.get(position, {})) or (running and running[position][1]):
             owner = name = state.name_of(param)
+            record = _laid_out(param, record) if param.is_dist() else record
             if "master" in record:
                 masters[name], owner = record["master"], master_name(name)
             entries |= {owner + kinds[key]: record[key] for key in kinds if key in record}
@@ -75,6 +77,18 @@ def write(
     for key, tensor in entries.items():
         tensor.name = key
     return entries | {"master_weights": masters} if masters else entries, tags
+
+
+def _laid_out(param: Tensor, record: Record) -> Record:
+    """As in stock, the powers are replicas. PaddleNLP takes plain ones for another stage's."""
+    mesh, laid_out = param.process_mesh, dict(record)
+    for key in record.keys() - {"step"}:
+        if key in POWER_KEYS:
+            laid_out[key] = spread.from_local(record[key], [1], mesh, spread.replicated(mesh))
+        else:
+            laid_out[key] = spread.like_state(param, record[key])
+        laid_out[key].name = record[key].name
+    return laid_out
 
 
 def without_tags(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -145,13 +159,18 @@ def read(
     kinds = names.by_key
     for name, stock in saved.items():
         position, tag = position_of[name], stock.get(_TAG)
+        if spread.is_elsewhere(param := request.params[position]):
+            continue
         record = {key: stock[kind] for key, kind in kinds.items() if kind in stock}
         counts = powers.counts_of(request, position, tag and (tag.step, tag.powers), record)
         if names.powers and not counts:
             missing = next(kind for kind in names.powers if kind not in stock)
             raise ValueError(f"the state of {name!r} has no {missing}")
-        record = {key: value for key, value in record.items() if key not in POWER_KEYS}
-        records[position] = record | counts | {"master": masters.get(name)}
+        arrays = {key: value for key, value in record.items() if key not in POWER_KEYS}
+        arrays["master"] = masters.get(name)
+        records[position] = {
+            k: spread.own_part(FRAMEWORK, param, v) for k, v in arrays.items()
+        } | counts
     return records, extras
 
 
