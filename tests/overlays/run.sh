@@ -7,7 +7,7 @@ cd "$(dirname "$0")/../.."
 python=${PYTHON:-.venv/bin/python}
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1  # a package of .venv may name one that its overlay lacks
 packages='import site; print(site.getsitepackages()[0])'
-[ $# != 0 ] || set -- paddleformers torchtitan transformers-4
+[ $# != 0 ] || set -- paddleformers paddlenlp torchtitan transformers-4
 
 status=0
 for name in "$@"; do
@@ -16,7 +16,8 @@ for name in "$@"; do
     echo "== installing $name into $environment"
     "$python" -m venv --clear --without-pip "$environment"
     own=$("$environment/bin/python" -c "$packages")
-    "$python" -m pip install --quiet --no-deps --no-compile --target "$own" -r "$requirements"
+    "$python" -m pip install --quiet --no-deps --no-compile --use-pep517 --target "$own" \
+      -r "$requirements"
     "$python" -c "$packages" >"$own/underlay.pth"
     cp "$requirements" "$environment/installed.txt"
   fi

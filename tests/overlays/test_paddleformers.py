@@ -15,6 +15,7 @@ import paddle  # noqa: E402
 
 import formers_runs as runs  # noqa: E402
 import twinstep.paddle as ts  # noqa: E402
+from paddle_trainer_runs import STEPS, as_on_gpus, assert_close  # noqa: E402
 from twinstep.trainers.paddleformers import fuse  # noqa: E402
 
 FLEX, UNIFIED, SHARDING_IO = runs.FORMATS
@@ -25,14 +26,14 @@ test_on_two_ranks = launched_tests("paddle", 2, "trainer_ranks.formers_cases")
 
 @pytest.fixture(autouse=True)
 def _as_on_gpus():
-    with runs.as_on_gpus():
+    with as_on_gpus():
         yield
 
 
 @pytest.mark.parametrize("amp", [{}, runs.MASTER_GRAD], ids=["plain", "amp_master_grad"])
 @pytest.mark.parametrize("layout", [*runs.FORMATS, None])
 def test_it_follows_stock_and_resumes_from_either_ones_checkpoint(tmp_path, layout, amp):
-    runs.check_beside_stock(tmp_path, layout, gradient_accumulation_steps=2, **amp)
+    runs.Run.check_beside_stock(tmp_path, layout, gradient_accumulation_steps=2, **amp)
 
 
 @pytest.mark.parametrize(
@@ -41,10 +42,12 @@ def test_it_follows_stock_and_resumes_from_either_ones_checkpoint(tmp_path, layo
 @pytest.mark.parametrize("layout", runs.FORMATS)
 def test_16_bit_weights_skip_an_overflow_and_resume_exactly(tmp_path, layout, dtype, master_grad):
     settings = {dtype: True, "amp_master_grad": master_grad, "scale_loss": 64.0, **NARROW}
-    run = runs.check_resumes(tmp_path, {"moment_dtype": "bfloat16", "seed": 3}, layout, **settings)
+    run = runs.Run.check_resumes(
+        tmp_path, {"moment_dtype": "bfloat16", "seed": 3}, layout, **settings
+    )
     weights, held, skipped, scale = run.state()
     assert np.isfinite(weights).all() and (skipped, scale) == (1, 32 if dtype == "fp16" else 0)
-    assert all(state["step"] == runs.STEPS - 1 and "master" in state for state in held)
+    assert all(state["step"] == STEPS - 1 and "master" in state for state in held)
     rates = run.logged("learning_rate")
     assert (rates[0] == rates[1]) == (dtype == "fp16")  # only a scaler holds the schedule
 
@@ -64,7 +67,7 @@ def test_16_bit_weights_skip_an_overflow_and_resume_exactly(tmp_path, layout, dt
 def test_compact_masters_resume_exactly_or_are_refused_first(tmp_path, masters, layout, works):
     arguments, settings = (tmp_path, {"master_weights": masters}, layout), runs.MASTER_GRAD | NARROW
     if works:
-        runs.check_resumes(*arguments, **settings)
+        runs.Run.check_resumes(*arguments, **settings)
     else:
         with pytest.raises(NotImplementedError, match=f"'{masters}' under {layout}"):
             runs.Run(*arguments, **settings).train()
@@ -73,7 +76,7 @@ def test_compact_masters_resume_exactly_or_are_refused_first(tmp_path, masters, 
 
 @pytest.mark.parametrize("layout", runs.FORMATS)
 def test_step_counts_stay_exact_once_the_powers_have_underflowed(tmp_path, layout):
-    runs.check_resumes(tmp_path, {}, layout, adam_beta1=1e-20, adam_beta2=1e-20)
+    runs.Run.check_resumes(tmp_path, {}, layout, adam_beta1=1e-20, adam_beta2=1e-20)
 
 
 def test_the_version_1_file_of_step_counts_loads(tmp_path):
@@ -103,7 +106,7 @@ def test_the_trainers_groups_are_kept(tmp_path):
         run.trainer.set_optimizer_grouped_parameters(groups)
         return run.train()
 
-    runs.assert_close(trained({}), trained(None))
+    assert_close(trained({}), trained(None))
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -257,7 +257,9 @@ def case_what_auto_parallel_tensors_cannot_do_is_refused(w):
         fusion = importlib.import_module("paddle.distributed.auto_parallel.fully_shard_fusion")
         run.backward(0)
         with mock.patch.object(fusion, "get_fsdp_context", object):
-            pytest.raises(NotImplementedError, wrapper.step).match("fully_shard")
+            with pytest.raises(NotImplementedError, match="fully_shard"):
+                wrapper.step()
     for words, call in refusals.items():
-        pytest.raises((TypeError, ValueError, NotImplementedError), call).match(words)
+        with pytest.raises((TypeError, ValueError, NotImplementedError), match=words):
+            call()
     assert_same(run.weights(), before)

@@ -79,7 +79,7 @@ class Run:
             self.params[-1].name = f"weight_{i}"
 
     def backward(self, step, scale=1.0, spoil=False, all_used=False):
-        """Each gradient is the sum of two halves. They arrive Partial where the parameter allows."""
+        """Each gradient is the sum of two halves. They arrive Partial where they can."""
         d, dist = self.w.d, self.w.dist
         for i, param in enumerate(self.params):
             if ((step, i) == (UNUSED, 0) and not all_used) or not param._is_initialized():

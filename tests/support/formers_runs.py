@@ -1,6 +1,5 @@
 """Small runs of the PaddleFormers Trainer, on one rank or on several."""
 
-import contextlib
 import gc
 from functools import partial
 from unittest import mock
@@ -9,31 +8,18 @@ import numpy as np
 import paddle
 from paddle.distributed import fleet
 from paddle.distributed.fleet.layers.mpu import mp_ops
-from paddle.distributed.fleet.utils import tensor_fusion_helper
 from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddleformers.transformers import LlamaConfig, LlamaForCausalLM, PretrainedModel
 from paddleformers.transformers.conversion_utils import split_or_merge_func
 
-from helpers import INF, assert_same_bits, get_driver
-from twinstep.paddle import FusedAdamW
-from twinstep.paddle.fleet import layers
+from helpers import INF
+from paddle_trainer_runs import SAVED, SETTINGS, Rows, TrainerRun
 from twinstep.trainers.paddleformers import fuse
 
-STEPS, SAVED, LIMIT = 5, 3, 0.1
 MASTER_GRAD = {"bf16": True, "amp_master_grad": True, "fp16_opt_level": "O1"}
 FORMATS = "flex_checkpoint", "unified_checkpoint", "sharding_io"
 
 gc.freeze()  # The Trainer collects often, and would walk all that was imported each time.
-
-
-class Rows(paddle.io.Dataset):
-    rows = np.random.default_rng(0).integers(32, size=(64, 8))
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        return {"input_ids": self.rows[index], "labels": self.rows[index]}
 
 
 def _configuration(args, **settings):
@@ -95,49 +81,7 @@ class Overflowing(Trainer):
         return loss
 
 
-@contextlib.contextmanager
-def as_on_gpus():
-    """Stands in for what Paddle has only on GPUs: the moves that a flex load makes to one, a wait,
-    a reduce-scatter, and the collectives of tensor parallelism."""
-    dist = paddle.distributed
-
-    def reduce_scatter(part, whole, op, group, sync_op):
-        total = whole.clone()
-        task = dist.all_reduce(total, op, group)
-        part.copy_(total.split(group.nranks)[group.rank], False)
-        return task
-
-    class Concat(paddle.autograd.PyLayer):
-        @staticmethod
-        def forward(context, tensor):
-            dist.all_gather(parts := [], tensor)
-            return paddle.concat(parts, -1)
-
-        @staticmethod
-        def backward(context, gradient):
-            return gradient.split(dist.get_world_size(), -1)[dist.get_rank()]
-
-    def on_calc_stream(group, tensor, op):
-        group.all_reduce(tensor, op, True)
-
-    with (
-        mock.patch.object(paddle.Tensor, "cuda", lambda tensor, *_, **__: tensor),
-        mock.patch.object(tensor_fusion_helper, "get_current_device_type", lambda: "gpu"),
-        mock.patch.object(
-            fleet.meta_parallel.TensorParallel, "_pre_forward", lambda *_, **__: None
-        ),
-        mock.patch.object(mp_ops._C_ops, "c_concat", lambda tensor, *_: Concat.apply(tensor)),
-        mock.patch.object(paddle.device, "synchronize", lambda: None),
-        mock.patch.object(dist, "reduce_scatter", reduce_scatter),
-        mock.patch.object(mp_ops._C_ops, "c_identity", lambda tensor, *_: tensor.clone()),
-        mock.patch.object(
-            paddle.base.core.ProcessGroupGloo, "all_reduce_on_calc_stream", on_calc_stream
-        ),
-    ):
-        yield
-
-
-class Run(TrainerCallback):
+class Run(TrainerRun, TrainerCallback):
     """No setting has its default, and every step is clipped. Without `options` it is stock's."""
 
     def __init__(
@@ -150,11 +94,8 @@ class Run(TrainerCallback):
         given=(),
         **settings,
     ):
-        own = {"learning_rate": 0.01, "weight_decay": 0.5, "adam_beta1": 0.7, "adam_epsilon": 1e-6}
-        own |= {"max_grad_norm": LIMIT, "max_steps": STEPS, "save_steps": SAVED, "logging_steps": 1}
-        own |= {"save_checkpoint_format": layout, "load_checkpoint_format": layout}
-        own |= {"device": "cpu", "report_to": "none", "amp_master_grad": False}
-        own |= {"per_device_train_batch_size": 2, "convert_from_hf": False, "save_to_hf": False}
+        own = SETTINGS | {"save_checkpoint_format": layout, "load_checkpoint_format": layout}
+        own |= {"amp_master_grad": False, "convert_from_hf": False, "save_to_hf": False}
         if paddle.distributed.get_world_size() > 1:
             # Under fleet the Trainer cannot clip without amp_master_grad.
             own |= {"local_rank": paddle.distributed.get_rank(), **MASTER_GRAD}
@@ -177,59 +118,3 @@ class Run(TrainerCallback):
         self.trainer.add_callback(self)
         self.log = []
         self.scaler = None if options is None else fuse(self.trainer, **options)
-
-    def train(self, resume=None):
-        with paddle.utils.unique_name.guard():  # for the names of stock's state
-            self.trainer.train(resume and resume.checkpoint)
-        if paddle.distributed.get_world_size() > 1:
-            paddle.distributed.barrier()
-        return self
-
-    @property
-    def optimizer(self):
-        return layers(self.trainer.optimizer)[-1]
-
-    def on_log(self, args, state, control, logs, **others):
-        self.log.append(logs)
-
-    def logged(self, key):
-        return [line[key] for line in self.log if key in line]
-
-    def state(self):
-        """All that this rank's optimizer holds, and the scaler."""
-        d, optimizer = get_driver("paddle"), self.optimizer
-        held = [d.state(optimizer, p) for p in optimizer._parameter_list]
-        scaler = self.scaler.get_scale() if self.scaler else 0
-        return [self.weights(), held, optimizer.skipped_steps.item(), scaler]
-
-    def weights(self):
-        return np.concatenate(
-            [p.astype("float32").numpy().ravel() for p in self.model.parameters()]
-        )
-
-
-def assert_close(run, stock):
-    np.testing.assert_allclose(run.logged("loss")[-2:], stock.logged("loss")[-2:], rtol=1e-5)
-    np.testing.assert_allclose(run.weights(), stock.weights(), atol=2e-6)
-
-
-def check_resumes(folder, options, layout, **settings):
-    """Returns the unbroken run, whose bits the resumed one has."""
-    unbroken = Run(folder / "ours", options, layout, **settings).train()
-    resumed = Run(folder / "resumed", options, layout, **settings).train(unbroken)
-    assert len(resumed.logged("loss")) == STEPS - SAVED
-    assert_same_bits(resumed.state(), unbroken.state())
-    assert resumed.logged("global_norm") == unbroken.logged("global_norm")[SAVED:]
-    return unbroken
-
-
-def check_beside_stock(folder, layout, **settings):
-    """Each goes on from the other's checkpoint, too."""
-    ours = check_resumes(folder, {}, layout, **settings)
-    stock = Run(folder / "stock", None, layout, **settings).train()
-    assert type(ours.optimizer) is FusedAdamW and type(stock.optimizer) is paddle.optimizer.AdamW
-    assert len(ours.logged("global_norm")) == STEPS and min(ours.logged("global_norm")) > LIMIT
-    assert_close(ours, stock)
-    assert_close(Run(folder / "forth", {}, layout, **settings).train(stock), stock)
-    assert_close(Run(folder / "back", None, layout, **settings).train(ours), stock)
-    return ours, stock

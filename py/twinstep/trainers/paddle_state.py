@@ -1,6 +1,6 @@
-"""Our state in the checkpoints of PaddleFormers.
+"""Our state in the checkpoints of PaddleFormers and PaddleNLP.
 
-Its three formats split, merge and rename the entries of a state dict by stock's names, and each
+Their formats split, merge and rename the entries of a state dict by stock's names, and each
 fails at a name that it does not know. So the Trainer is shown stock's entries only. The rest, which
 is the exact step counts and the optimizer's extras, goes into one small file beside them.
 """
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 
@@ -22,6 +22,17 @@ from twinstep.paddle.optimizer.state.state_dict import without_tags
 FILE, _VERSION = "twinstep.pdstate", 1
 
 
+class Saving(NamedTuple):
+    """How a trainer saves and loads its optimizer."""
+
+    library: str
+    formats: set[str]
+    verbatim: str  # the format that holds a state dict as it is
+    is_split: bool  # whether a parameter is cut over ranks
+    is_spread: bool  # whether ranks have different state
+    remedy: str  # for state that stock has no name for
+
+
 def _stock_entries(state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     return without_tags(state_dict())
 
@@ -32,20 +43,18 @@ def show_stock_entries(optimizer: Any) -> None:
         optimizer.state_dict = partial(_stock_entries, optimizer.state_dict)
 
 
-def refuse_unsaveable(optimizer: Any, args: Any) -> None:
+def refuse_unsaveable(optimizer: Any, saving: Saving) -> None:
     """Refuses before the first step the state that a save or a resume would fail at."""
-    formats = {args.save_checkpoint_format, args.load_checkpoint_format}
-    is_split = args.tensor_model_parallel_size > 1 or (bool(args.sharding) and args.split_param)
-    is_spread = is_split or bool(args.sharding) or args.pipeline_model_parallel_size > 1
-    if isinstance(optimizer, CombinedOptimizer) and (is_spread or formats != {"sharding_io"}):
+    library, formats, verbatim, is_split, is_spread, remedy = saving
+    if isinstance(optimizer, CombinedOptimizer) and (is_spread or formats != {verbatim}):
         raise NotImplementedError(
-            "PaddleFormers can save and resume a CombinedOptimizer only in the format sharding_io, "
+            f"{library} can save and resume a CombinedOptimizer only in the format {verbatim}, "
             "and without sharding, tensor or pipeline parallelism"
         )
     clips = (group.clip for group in optimizer._request().groups)
     if is_spread and any(isinstance(clip, ClipGradByAdaptiveNorm) for clip in clips):
         raise NotImplementedError(
-            "PaddleFormers cannot save the running norms of a ClipGradByAdaptiveNorm under "
+            f"{library} cannot save the running norms of a ClipGradByAdaptiveNorm under "
             "sharding, tensor or pipeline parallelism"
         )
     others = sorted(formats & {"unified_checkpoint", "sharding_io"})
@@ -62,9 +71,8 @@ def refuse_unsaveable(optimizer: Any, args: Any) -> None:
     else:
         return
     raise NotImplementedError(
-        f"PaddleFormers cannot save and resume the state of {found} under "
-        f"{others[0] if others else 'split_param or tensor parallelism'}; it can in a "
-        "flex_checkpoint of weights that are not split"
+        f"{library} cannot save and resume the state of {found} under "
+        f"{others[0] if others else 'split_param or tensor parallelism'}; {remedy}"
     )
 
 
