@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 
 JOBS = (
     "sharded+sharded_state+fp8+files+disagreements",
-    "paddle_gpu.group_sharded_cases",
+    "paddle_gpu.group_sharded_cases+paddle_gpu.auto_parallel_cases",
     "paddle_gpu.fleet_cases+paddle_gpu.fused_clip_cases",
 )
 

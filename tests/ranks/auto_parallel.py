@@ -25,7 +25,7 @@ from ranks.meshes import (
 
 def stages(w):
     mesh = mesh_of(w, [0, 1])
-    names = [f"ShardingStage{n}" for n in (1, 2, 3)] if has_stages(w) else []
+    names = [f"ShardingStage{n}" for n in (1, 2, 3)]
     return [getattr(w.dist, name)("dp", mesh) for name in names]
 
 
@@ -149,6 +149,18 @@ def global_mesh(w, mesh):
         w.dist.set_mesh(None)
 
 
+def case_a_lazy_parameter_of_another_stage_never_gets_memory(w):
+    d, copy = w.d, [w.dist.Replicate()]
+    with d.lib.LazyGuard():
+        lazy = w.dist.shard_tensor(d.lib.nn.Linear(2, 2).bias, mesh_of(w, [1 - w.rank]), copy)
+    own = w.dist.shard_tensor(d.parameter([0, 0]), mesh_of(w, [w.rank]), copy)
+    params = [own, lazy] if w.rank == 0 else [lazy, own]
+    optimizer = d.ts.FusedSGD(1, params, grad_clip=d.ts.ClipGradByAdaptiveNorm(1.0))
+    own.sum().backward()
+    optimizer.step()
+    assert whole(w, own).tolist() == [-0.5, -0.5] and not lazy._is_initialized()
+
+
 def case_an_empty_shard_takes_part_in_the_norm(w):
     def program(run):
         optimizer, norms = w.d.ts.FusedAdamW(parameters=run.params, grad_clip=0.5), []
@@ -158,8 +170,7 @@ def case_an_empty_shard_takes_part_in_the_norm(w):
             norms.append(optimizer.grad_norm.item())
         return [*norms, w.d.numpy(w.d.fw.local(run.params[0])) if w.rank == 0 else np.zeros(1)]
 
-    if has_stages(w):
-        assert_as_one_process(w, on_a_line(w)[:2], program, shapes=[(1, 3), (4, 2)])
+    assert_as_one_process(w, on_a_line(w)[:2], program, shapes=[(1, 3), (4, 2)])
 
 
 def case_a_network_trains_as_with_stock(w):
@@ -172,6 +183,7 @@ def case_a_network_trains_as_with_stock(w):
         layer.weight.set_value(normal((6, 4), 1, 1))
         if placement.is_replicated():
             layer.weight = dist.shard_tensor(layer.weight, mesh, [dist.Shard(1)])
+            dist.shard_layer(layer, mesh)
         optimizer = kind(0.05, parameters=layer.parameters(), grad_clip=clip(0.5), epsilon=0.1)
         optimizer = dist.shard_optimizer(optimizer)
         for step in range(6):
@@ -192,9 +204,30 @@ def case_a_network_trains_as_with_stock(w):
         assert_same(found, expected, atol=0, rtol=0)
 
 
+def case_plain_parameters_may_have_partial_gradients(w):
+    """Only an operator's own inputs turn into auto-parallel tensors, which under AMP are casts."""
+    d, ts = w.d, w.d.ts
+
+    def train(spread, kind, clips):
+        param, norms = d.parameter(normal((3, 2))), []
+        optimizer = kind(0.5, [param], grad_clip=ts.ClipGradByGlobalNorm(0.25))
+        for step in range(4):
+            x = d.tensor(np.round(normal((4, 3), step, 8)))
+            is_spread = spread and step != 1
+            x = w.dist.shard_tensor(x, mesh_of(w, [0, 1]), [w.dist.Shard(0)]) if is_spread else x
+            d.lib.matmul(x, param + 1).sum().backward()
+            assert step or (param.is_dist(), param.grad.is_dist()) == (False, spread)
+            norms += [ts.grad_norm(param).item(), clips and ts.clip_grad_norm_(param, 0.5).item()]
+            optimizer.step()
+            optimizer.clear_grad(set_to_zero=False)
+        return [*norms, whole(w, param)]
+
+    for kind in (ts.FusedSGD, d.lib.optimizer.SGD):
+        for clips in (False, True):
+            assert_same(train(True, kind, clips), train(False, kind, clips))
+
+
 def case_the_modes_of_auto_parallelism_follow_stock(w):
-    if not has_stages(w):
-        return
     d, dist, mesh = w.d, w.dist, mesh_of(w, [0, 1])
 
     def train(kind):
@@ -251,14 +284,13 @@ def case_what_auto_parallel_tensors_cannot_do_is_refused(w):
         "Partial": lambda: ts.FusedSGD(parameters=partial.params).step(),
         "built with sharding=": lambda: dist.shard_optimizer(sharded),
     }
-    if has_stages(w):
-        wrapper = dist.shard_optimizer(ts.FusedSGD(parameters=run.params))
-        refusals["tensor fusion"] = wrapper._enable_tensor_fusion
-        fusion = importlib.import_module("paddle.distributed.auto_parallel.fully_shard_fusion")
-        run.backward(0)
-        with mock.patch.object(fusion, "get_fsdp_context", object):
-            with pytest.raises(NotImplementedError, match="fully_shard"):
-                wrapper.step()
+    wrapper = dist.shard_optimizer(ts.FusedSGD(parameters=run.params))
+    refusals["tensor fusion"] = wrapper._enable_tensor_fusion
+    fusion = importlib.import_module("paddle.distributed.auto_parallel.fully_shard_fusion")
+    run.backward(0)
+    is_fused = mock.patch.object(fusion, "get_fsdp_context", object)
+    with is_fused, pytest.raises(NotImplementedError, match="fully_shard"):
+        wrapper.step()
     for words, call in refusals.items():
         with pytest.raises((TypeError, ValueError, NotImplementedError), match=words):
             call()

@@ -9,7 +9,6 @@ from ranks.meshes import (
     Run,
     assert_as_one_process,
     assert_same,
-    has_stages,
     mesh_of,
     on_a_line,
     replicas,
@@ -50,8 +49,6 @@ class Job:
 
 
 def case_a_distributed_checkpoint_resumes_in_any_layout(w):
-    if not has_stages(w):  # Paddle 2.6 saves no plain tensor beside auto-parallel ones.
-        return
     first, last = ((mesh_of(w, [rank]), [w.dist.Replicate()]) for rank in (0, 1))
     layouts = [
         {"layouts": on_a_line(w)},
@@ -69,8 +66,6 @@ def case_a_distributed_checkpoint_resumes_in_any_layout(w):
 
 
 def case_a_distributed_checkpoint_crosses_to_and_from_stock(w):
-    if not has_stages(w):
-        return
     kinds = w.d.lib.optimizer.AdamW, w.d.ts.FusedAdamW
     for saver, loader in (kinds, kinds[::-1]):
         job = Job(w, on_a_line(w), saver)
@@ -84,13 +79,12 @@ def case_state_follows_a_parameter_into_another_layout(w):
     expected = Job(w, None).train(range(5))[5:]
     for layouts in (None, on_a_line(w)):
         job, other = Job(w, layouts), Job(w, on_a_line(w)[:1] * 3 + replicas(w)[:2])
-        other = other if has_stages(w) else Job(w, on_a_line(w))
         for param, values in zip(other.run.params, job.train(range(3))[3:], strict=True):
             param.set_value(values)
         other.optimizer.set_state_dict(job.optimizer.state_dict())
         assert_same(other.train(range(3, 5))[2:], expected)
 
-    for stage in (w.dist.ShardingStage1, w.dist.ShardingStage3) if has_stages(w) else ():
+    for stage in (w.dist.ShardingStage1, w.dist.ShardingStage3):
         job = Job(w, replicas(w))
         job.train(range(3))
         with pytest.MonkeyPatch.context() as patch:
@@ -99,9 +93,16 @@ def case_state_follows_a_parameter_into_another_layout(w):
             assert_same(job.train(range(3, 5))[2:], expected)
 
 
+def case_a_structured_state_dict_says_where_each_slice_lies(w):
+    job = Job(w, replicas(w), stage=w.dist.ShardingStage1)
+    job.train(range(1))
+    weights = w.d.lib.nn.ParameterList(job.run.params).sharded_state_dict()
+    moment = job.optimizer.sharded_state_dict(weights)["1.moment1_0"]
+    found = tuple(moment.global_shape), tuple(moment.local_shape), moment.global_offset
+    assert w.gather(found) == [((5, 3), (3, 3), (0, 0)), ((5, 3), (2, 3), (3, 0))]
+
+
 def case_guards_travel_in_a_distributed_checkpoint(w):
-    if not has_stages(w):
-        return
     clip = w.d.ts.ClipGradByAdaptiveNorm
     first, last = ((mesh_of(w, [rank]), [w.dist.Replicate()]) for rank in (0, 1))
     whole_run, job, resumed = (
@@ -141,7 +142,6 @@ def case_an_average_of_auto_parallel_weights(w):
     layouts[3] = mesh_of(w, [1]), [w.dist.Replicate()]
     for dtype in ("float32", "bfloat16"):
         assert_as_one_process(w, layouts, program, dtype=dtype)
-    if has_stages(w):
-        job = Job(w, replicas(w), stage=w.dist.ShardingStage1, dtype="bfloat16")
-        with pytest.raises(ValueError, match="whole master"):
-            ts.WeightEMA(w.d.lib.nn.ParameterList(job.run.params), optimizer=job.optimizer)
+    job = Job(w, replicas(w), stage=w.dist.ShardingStage1, dtype="bfloat16")
+    with pytest.raises(ValueError, match="whole master"):
+        ts.WeightEMA(w.d.lib.nn.ParameterList(job.run.params), optimizer=job.optimizer)

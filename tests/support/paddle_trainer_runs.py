@@ -11,7 +11,6 @@ from paddle.distributed.fleet.utils import tensor_fusion_helper
 
 from helpers import assert_same_bits, get_driver
 from twinstep.paddle import FusedAdamW
-from twinstep.paddle.auto_parallel.wrappers import unwrapped
 from twinstep.paddle.fleet import layers
 
 STEPS, SAVED, LIMIT = 5, 3, 0.1
@@ -84,7 +83,8 @@ class TrainerRun:
 
     @property
     def optimizer(self):
-        return layers(unwrapped(self.trainer.optimizer))[-1]
+        inner = layers(self.trainer.optimizer)[-1]
+        return vars(inner).get("_inner_opt", inner)  # of shard_optimizer's wrapper
 
     def on_log(self, args, state, control, logs, **others):
         self.log.append(logs)

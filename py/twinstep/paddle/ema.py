@@ -63,7 +63,9 @@ class WeightEMA(Average):
         param: Any = source.tensor
         if not param.is_dist():
             return average
-        return spread.from_local(average, param.shape, param.process_mesh, param.placements)
+        return spread.from_local(
+            average, param.shape, param.process_mesh, spread.placements_of(param)
+        )
 
     @override
     def _own_part(self, source: Source, value: Tensor) -> Tensor:
@@ -71,5 +73,5 @@ class WeightEMA(Average):
         if spread.is_elsewhere(param):
             return source.weight
         return spread.own_part(
-            FRAMEWORK, param, value, param.placements if param.is_dist() else None
+            FRAMEWORK, param, value, spread.placements_of(param) if param.is_dist() else None
         )

@@ -20,6 +20,7 @@ from paddle.nn.clip import merge_selected_rows
 from twinstep._core import attributes, hash_of_list
 from twinstep.core.framework.base import Framework, OperatorCall, Parts, Refused
 from twinstep.core.framework.ranks import Axes, Ranks
+from twinstep.core.gradients.find import without_missing
 from twinstep.paddle import ranks
 from twinstep.paddle.auto_parallel import meshes
 from twinstep.paddle.auto_parallel import tensors as spread
@@ -95,7 +96,8 @@ def _without_autocast(inner: AbstractContextManager[Any]) -> Iterator[None]:
 
 
 def _device_of(tensor: paddle.Tensor) -> Any:
-    return _one_object_for(tensor.place)
+    """A parameter that lies on another mesh may never have had a place here."""
+    return named_place(None) if spread.is_elsewhere(tensor) else _one_object_for(tensor.place)
 
 
 class Paddle(Framework):
@@ -383,7 +385,7 @@ class Paddle(Framework):
             raise ValueError(f"{name} is one part of a matrix, and Muon needs all of it")
 
     def local_gradients(self, params: Sequence[Tensor], grads: list[Any]) -> list[Any]:
-        if not spread.any_among(params):
+        if not (spread.any_among(params) or spread.any_among(without_missing(grads))):
             return grads
         pairs = zip(params, grads, strict=True)
         return [None if g is None else self.local(spread.reduced(self, p, g)) for p, g in pairs]

@@ -111,7 +111,7 @@ def loading(trainer: Any, optimizer: Any, folder: Path) -> Iterator[None]:
     checks.format_version(str(folder / FILE), saved.get("version"), _VERSION)
     optimizer._check_extras(saved["extras"])
     yield
-    request, steps = optimizer._request(), saved["steps"]
+    request, steps = optimizer._state_request(optimizer._request()), saved["steps"]
     names = _names(trainer, optimizer).items()
     counts = [(request.wanted(FRAMEWORK, i), steps[name]) for i, name in names if name in steps]
     puts = [optimizer._engine.state.prepare_count(*count) for count in counts]

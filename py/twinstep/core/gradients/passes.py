@@ -95,6 +95,8 @@ class Gradients:
         placement = placement_of(fw, params, mp_groups)
         if placement is not None:
             params, grads = placement.local, fw.local_gradients(params, grads)
+        elif fw.any_spread(without_missing(grads)):  # as in Paddle, for a plain parameter
+            grads = fw.local_gradients(params, grads)
         present = are_present(grads)
         positions = list(compress(range(len(params)), present))
         dense = without_missing(grads)

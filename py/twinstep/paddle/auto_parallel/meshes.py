@@ -65,8 +65,9 @@ def _holders(params: Sequence[Tensor]) -> tuple[set[int], list[int]]:
     Under a schedule of `auto_parallel.pipelining`, a rank knows only its own stage's gradients. As
     Paddle's clip does, this finds the other stages along the axis "pp" of the global mesh.
     """
+    tensors.refuse_old_paddle()
     holders = {rank for p in params if p.is_dist() for rank in p.process_mesh.process_ids}
-    mesh = dist.get_mesh() if hasattr(dist, "get_mesh") else None  # Paddle 2.6 has none.
+    mesh = dist.auto_parallel.get_mesh()
     if mesh is not None and "pp" in mesh.dim_names and dist.get_rank() in mesh.process_ids:
         place: list[Any] = list(tensors.coordinates(mesh))
         place[mesh.dim_names.index("pp")] = slice(None)

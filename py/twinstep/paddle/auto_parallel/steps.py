@@ -5,7 +5,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from twinstep.core.gradients.find import Grads
+from twinstep.core.gradients.find import Grads, without_missing
 from twinstep.core.step.request import Request
 from twinstep.core.step.rules import PREPARE
 from twinstep.paddle.auto_parallel import tensors
@@ -48,13 +48,15 @@ def gradients_for_step(optimizer: Any, request: Request, given: Any = None) -> G
     The parameters' own stay as they are, so a backward pass can go on adding to them.
     """
     params, grads = request.params, gradients.for_step(optimizer, request, given)
-    if not optimizer._is_spread:
+    if not (optimizer._is_spread or tensors.any_among(without_missing(grads))):
         return grads
     pairs = zip(params, grads, strict=True)
     here = list({id(p): (p, g) for p, g in pairs if _is_here(g)}.values())
     if asks("auto_dp_utils", "in_auto_dp_mode"):
         paddle.distributed.auto_parallel.auto_dp_utils._convert_fake_replicate_grad_to_partial(here)
     found = {id(param): tensors.reduced(FRAMEWORK, param, grad) for param, grad in here}
+    if not optimizer._is_spread:  # Plain parameters have met auto-parallel inputs, through a cast.
+        found = {key: tensors.whole_of(FRAMEWORK, grad) for key, grad in found.items()}
     return [grad if _is_here(grad := found.get(id(param))) else None for param in params]
 
 

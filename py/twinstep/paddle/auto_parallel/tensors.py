@@ -4,6 +4,7 @@ Those two differ under `ShardingStage1` and `ShardingStage2`. The ranks along th
 have the same weights, but each steps one slice of them, and has the state of that slice alone.
 """
 
+import copy
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,15 @@ from twinstep.core.framework.base import Framework
 
 Placements = list[Any]
 SHARDING_AXIS = "_twinstep_sharding_axis"  # of a parameter; `shard_optimizer` sets it
+
+
+def refuse_old_paddle() -> None:
+    """Paddle 2.6 cannot make an auto-parallel tensor of the ranks' parts."""
+    if paddle.version.major == "2":
+        raise NotImplementedError(
+            f"twinstep needs Paddle 3.0 or later for auto-parallel tensors, and this is "
+            f"{paddle.__version__}"
+        )
 
 
 def any_among(tensors: Sequence[Tensor]) -> bool:
@@ -51,6 +61,7 @@ def layout_of(param: Tensor) -> str | None:
 
 def from_local(part: Tensor, shape: Sequence[int], mesh: Any, placements: Placements) -> Tensor:
     """Shares the part's memory. Unlike `dtensor_from_local`, it takes uneven shards."""
+    refuse_old_paddle()
     layout = {"dims": list(shape), "process_mesh": mesh, "placements": placements}
     return Tensor(part, place=part.place, **layout)
 
@@ -59,13 +70,21 @@ def replicated(mesh: Any) -> Placements:
     return [dist.Replicate()] * mesh.ndim
 
 
+def placements_of(tensor: Tensor) -> Placements:
+    """Returns one for each axis of the mesh. Paddle keeps as many as it was given."""
+    mesh = tensor.process_mesh
+    return [*tensor.placements, *replicated(mesh)][: mesh.ndim]
+
+
 def coordinates(mesh: Any) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(mesh.process_ids.index(dist.get_rank()), mesh.shape)))
 
 
 def resharded(fw: Framework, tensor: Tensor, mesh: Any, placements: Placements) -> Tensor:
     """Returns the tensor itself if it is laid out so already. Otherwise it is a collective."""
-    if is_elsewhere(tensor) or (tensor.placements == placements and tensor.process_mesh == mesh):
+    if is_elsewhere(tensor) or (
+        placements_of(tensor) == placements and tensor.process_mesh == mesh
+    ):
         return tensor
     with fw.no_grad(), fw.working_on(tensor.place):
         if tensor.place.is_gpu_place():
@@ -81,14 +100,14 @@ def _cast(fw: Framework, tensor: Tensor, dtype: str) -> Tensor:
     if is_elsewhere(tensor) or fw.dtype(tensor) == dtype:
         return tensor
     part = fw.convert(tensor._local_value(), dtype, None)
-    return from_local(part, tensor.shape, tensor.process_mesh, tensor.placements)
+    return from_local(part, tensor.shape, tensor.process_mesh, placements_of(tensor))
 
 
 def sliced_along(param: Tensor) -> tuple[int, int] | None:
     """Returns the sharding axis of the mesh, and the dimension that is sliced over it."""
     if (axis := getattr(param, SHARDING_AXIS, None)) is None or not param.is_dist():
         return None
-    placements, sizes = param.placements, param.process_mesh.shape
+    placements, sizes = placements_of(param), param.process_mesh.shape
     if axis >= len(sizes) or sizes[axis] == 1 or not placements[axis].is_replicated():
         return None
     taken = {placement.get_dim() for placement in placements if placement.is_shard()}
@@ -98,7 +117,7 @@ def sliced_along(param: Tensor) -> tuple[int, int] | None:
 
 def stepped_placements(param: Tensor) -> Placements:
     """Returns how the parameter's state is laid out, and its gradient once that is reduced."""
-    placements = param.placements
+    placements = placements_of(param)
     if (along := sliced_along(param)) is not None:
         placements[along[0]] = dist.Shard(along[1])
     return placements
@@ -124,7 +143,7 @@ def gather_slices(fw: Framework, param: Tensor) -> None:
     if sliced_along(param) is not None and not is_elsewhere(param):
         part = stepped_part(fw, param)
         slices = like_state(param, part if part.is_contiguous() else fw.copy(part))
-        whole = resharded(fw, slices, param.process_mesh, param.placements)
+        whole = resharded(fw, slices, param.process_mesh, placements_of(param))
         fw.assign(param._local_value(), whole._local_value())
 
 
@@ -148,7 +167,7 @@ def own_part(fw: Framework, param: Tensor, value: Any, placements: Placements | 
         return whole_of(fw, value)
     mesh, shape = param.process_mesh, list(value.shape)
     if not value.is_dist() and shape in (list(param.shape), param._local_shape):
-        given = replicated(mesh) if shape == list(param.shape) else param.placements
+        given = replicated(mesh) if shape == list(param.shape) else placements_of(param)
         value = from_local(fw.convert(value, None, fw.device(param)), param.shape, mesh, given)
     if not value.is_dist() or list(value.shape) != list(param.shape):
         return value
@@ -186,7 +205,7 @@ def reduce_in_place(fw: Framework, param: Tensor, grad: Tensor) -> None:
         if hook is None or hook.param() is not param:  # A copy of a parameter has no hooks.
             param.register_hook(hook := _Restorer(fw, param))
             param._twinstep_restorer = hook
-        hook.placements = grad.placements
+        hook.placements = copy.deepcopy(placements_of(grad))  # Paddle frees them with the layout.
     _rebind(grad, better)
 
 

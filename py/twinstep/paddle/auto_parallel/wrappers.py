@@ -13,7 +13,7 @@ from paddle.distributed.auto_parallel import api
 
 from twinstep.core.in_backward import refuse
 from twinstep.core.optimizer import FusedOptimizer
-from twinstep.paddle.auto_parallel.tensors import SHARDING_AXIS
+from twinstep.paddle.auto_parallel.tensors import SHARDING_AXIS, refuse_old_paddle
 from twinstep.paddle.optimizer.groups import parameters_of
 from twinstep.paddle.optimizer.state.state_dict import without_tags
 
@@ -40,11 +40,8 @@ class _ShardOptimizer(api._ShardOptimizer):
         if type(self._shard_fn).__name__ in ("ShardingStage1", "ShardingStage2"):
             for param in parameters_of(optimizer):
                 setattr(param, SHARDING_AXIS, self._sharding_axis)
-        elif not hasattr(api, "_ShardingStage0") and self._shard_fn is not None:
-            raise NotImplementedError(
-                "twinstep lays its state out by the parameters' placements, and takes no shard_fn "
-                f"in Paddle {paddle.__version__}"
-            )
+        elif self._shard_fn is not None:
+            refuse_old_paddle()
 
     def state_dict(self) -> dict[str, Any]:
         """As stock's does, it creates the state first, for a checkpoint to be loaded into.

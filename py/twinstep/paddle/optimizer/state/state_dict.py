@@ -61,7 +61,7 @@ def write(
     for position, param in enumerate(request.params):
         if (record := records.get(position, {})) or (running and running[position][1]):
             owner = name = state.name_of(param)
-            record = _laid_out(param, record) if param.is_dist() else record
+            record = _laid_out(param, record)
             if "master" in record:
                 masters[name], owner = record["master"], master_name(name)
             entries |= {owner + kinds[key]: record[key] for key in kinds if key in record}
@@ -81,6 +81,8 @@ def write(
 
 def _laid_out(param: Tensor, record: Record) -> Record:
     """As in stock, the powers are replicas. PaddleNLP takes plain ones for another stage's."""
+    if not param.is_dist():
+        return record
     mesh, laid_out = param.process_mesh, dict(record)
     for key in record.keys() - {"step"}:
         if key in POWER_KEYS:
@@ -245,6 +247,7 @@ def sharded(
     `weights` is the model's. The entries share the memory of those in `state`.
     """
     from paddle.distributed import ShardedWeight  # which Paddle has had since 3.2
+    from paddle.distributed.flex_checkpoint.dcp import utils
 
     # A tied weight has its state under the first of its names.
     structured = {w.local_tensor.name: name for name, w in sorted(weights.items(), reverse=True)}
@@ -258,5 +261,8 @@ def sharded(
         shape = tuple(tensor.shape)
         whole = kind.startswith((*names.powers, _TAG))
         place = (shape, (0,)) if whole else (weight.global_shape, weight.global_offset)
+        if tensor.is_dist() and not whole:  # Under a sharding stage it is not cut as the weight is.
+            layout = tensor.process_mesh, spread.placements_of(tensor)
+            place = shape, utils.compute_local_shape_and_global_offset(list(shape), *layout)[1]
         found[key] = ShardedWeight(key, tensor, shape, *place)
     return found
