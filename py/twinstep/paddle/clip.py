@@ -11,7 +11,7 @@ from twinstep.core.gradients import clip
 from twinstep.core.gradients.tensor_clips import AdaptiveClip, AnyOwnNormClip, OwnNormClip
 from twinstep.core.step.clip_each import clip_each
 from twinstep.paddle import ops
-from twinstep.paddle.auto_parallel.modes import refuse_auto_dp
+from twinstep.paddle.auto_parallel.modes import AUTO_DP, refuse_auto_dp
 from twinstep.paddle.framework import FRAMEWORK
 from twinstep.paddle.to_static import runs_eagerly
 
@@ -150,7 +150,8 @@ CLIPS = (
 def _dynamic_only(name: str) -> None:
     if not paddle.in_dynamic_mode():
         raise RuntimeError(f"{name} can only run in dynamic mode")
-    refuse_auto_dp(name)
+    if getattr(AUTO_DP, "_enable_auto_dp_mode", False):  # Asking Paddle takes eight calls.
+        refuse_auto_dp(name)
 
 
 @runs_eagerly

@@ -97,7 +97,11 @@ def _without_autocast(inner: AbstractContextManager[Any]) -> Iterator[None]:
 
 def _device_of(tensor: paddle.Tensor) -> Any:
     """A parameter that lies on another mesh may never have had a place here."""
-    return named_place(None) if spread.is_elsewhere(tensor) else _one_object_for(tensor.place)
+    return (
+        named_place(None)
+        if tensor.is_dist() and spread.is_elsewhere(tensor)
+        else _one_object_for(tensor.place)
+    )
 
 
 class Paddle(Framework):
@@ -357,7 +361,7 @@ class Paddle(Framework):
 
     def any_spread(self, params: Sequence[Tensor]) -> bool:
         """An auto-parallel program need not initialize `paddle.distributed`."""
-        return self.any_sharded(params) if self.has_ranks() else spread.any_among(params)
+        return self.any_sharded(params) if self.has_ranks() else any(map(Tensor.is_dist, params))
 
     def stages_of(self, params: Sequence[Tensor]) -> Axes:
         return meshes.stages_of(self, params) if spread.any_among(params) else ()

@@ -217,7 +217,8 @@ class GradScaler(LossScaler, stock.GradScaler):
     @runs_eagerly
     def step(self, optimizer: Any) -> None:
         """Steps the optimizer on unscaled gradients, unless one of them is not finite."""
-        optimizer = wrappers.unwrapped(optimizer)
+        if isinstance(optimizer, wrappers.Wrapper):
+            optimizer = wrappers.unwrapped(optimizer)
         self._step_through(optimizer, optimizer.step)
         if not self._use_dynamic_loss_scaling:  # As with stock, no update() is needed then.
             self._forget([entry for entry in self._progress if entry.stepped])

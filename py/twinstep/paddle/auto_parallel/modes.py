@@ -3,7 +3,10 @@
 import sys
 from typing import Any
 
+import paddle.distributed  # noqa: F401  (which loads the modules)
+
 _PACKAGE = "paddle.distributed.auto_parallel"
+AUTO_DP = sys.modules.get(f"{_PACKAGE}.auto_dp_utils")  # None in a release without that mode
 
 
 def asks(module: str, function: str) -> Any:

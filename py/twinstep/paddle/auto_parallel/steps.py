@@ -5,13 +5,12 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from twinstep.core.gradients.find import Grads, without_missing
+from twinstep.core.gradients.find import Grads
 from twinstep.core.step.request import Request
 from twinstep.core.step.rules import PREPARE
 from twinstep.paddle.auto_parallel import tensors
 from twinstep.paddle.auto_parallel.modes import asks, refuse_auto_dp
 from twinstep.paddle.framework import FRAMEWORK
-from twinstep.paddle.optimizer import gradients
 
 
 def checked(optimizer: Any, request: Request) -> Request:
@@ -42,14 +41,11 @@ def flag_of(found_inf: Tensor) -> Tensor:
     return flag if FRAMEWORK.numel(flag) else paddle.zeros([1], "bool")
 
 
-def gradients_for_step(optimizer: Any, request: Request, given: Any = None) -> Grads:
+def reduced_gradients(optimizer: Any, params: list[Tensor], grads: list[Any]) -> Grads:
     """Returns gradients that are laid out as the state is, and None for those that are not here.
 
     The parameters' own stay as they are, so a backward pass can go on adding to them.
     """
-    params, grads = request.params, gradients.for_step(optimizer, request, given)
-    if not (optimizer._is_spread or tensors.any_among(without_missing(grads))):
-        return grads
     pairs = zip(params, grads, strict=True)
     here = list({id(p): (p, g) for p, g in pairs if _is_here(g)}.values())
     if asks("auto_dp_utils", "in_auto_dp_mode"):

@@ -49,6 +49,8 @@ class _ShardOptimizer(api._ShardOptimizer):
         Paddle's loader fails at a key that the checkpoint lacks, so this has only stock's keys,
         unless a guard or random rounding needs the tags.
         """
+        if not paddle.in_dynamic_mode():
+            return super().state_dict()
         inner = self._inner_opt
         inner._create_accumulators(None, [p for p in parameters_of(inner) if not p.stop_gradient])
         state, formats = inner.state_dict(), inner._request().formats()
@@ -82,6 +84,7 @@ def _new_wrapper(kind: type, optimizer: Any = None, *_: Any, **__: Any) -> Any:
     return object.__new__(_ShardOptimizer if is_ours else kind)
 
 
+Wrapper = _ShardOptimizer
 for _name in _PASSED_ON:
     setattr(_ShardOptimizer, _name, _passing_on(_name))
 api._ShardOptimizer.__new__ = staticmethod(_new_wrapper)

@@ -291,7 +291,7 @@ class PaddleOptimizer(SavesLikeStock):
         grads = self._gradients(request, given)
         self._engine.step(request, grads, scaling, self._learning_rates(), other_clip)
 
-    _gradients = auto_parallel.gradients_for_step
+    _gradients = gradients.for_step
 
     @override
     @runs_eagerly
