@@ -8,6 +8,7 @@ import paddle
 from twinstep._core import are_present, attributes
 from twinstep.core.gradients.find import Grads, gradients_of, placed
 from twinstep.core.step.request import Request
+from twinstep.paddle.auto_parallel.steps import reduced_gradients
 from twinstep.paddle.clip import Pairs
 from twinstep.paddle.framework import FRAMEWORK
 from twinstep.paddle.optimizer.groups import groups_of
@@ -25,6 +26,8 @@ def for_step(optimizer: Any, request: Request, given: Pairs | None = None) -> Gr
         grads = [None if p.stop_gradient else g for p, g in zip(params, grads, strict=True)]
     if all(map(paddle.Tensor.is_dense, compress(grads, are_present(grads)))):
         return grads
+    if any(map(paddle.Tensor.is_dist, compress(grads, are_present(grads)))):
+        return reduced_gradients(optimizer, params, grads)
     if any(group.get("lazy_mode", optimizer._lazy_mode) for group in groups_of(optimizer)):
         raise ValueError(
             "lazy_mode=True is refused with sparse gradients: the fused step updates every row"
