@@ -88,12 +88,15 @@ class Gradients:
         mp_groups: Axes = (),
     ) -> None:
         refuse_parts(fw, params, mp_groups)
+        mp_groups = mp_groups or fw.stages_of(params)
         self._fw, self._mp_groups = fw, mp_groups
         self._count = len(params)
         self._staging = Staging(fw)
         placement = placement_of(fw, params, mp_groups)
         if placement is not None:
             params, grads = placement.local, fw.local_gradients(params, grads)
+        elif fw.any_spread(without_missing(grads)):  # as in Paddle, for a plain parameter
+            grads = fw.local_gradients(params, grads)
         present = are_present(grads)
         positions = list(compress(range(len(params)), present))
         dense = without_missing(grads)
