@@ -152,7 +152,7 @@ def test_distributed_to_static_is_refused(paddle_cpu):
         layer = dist.shard_layer(paddle.nn.Linear(2, 2), mesh)
         data = paddle.io.TensorDataset([paddle.ones([4, 2])] * 2)
         loader = dist.shard_dataloader(paddle.io.DataLoader(data, batch_size=2), [mesh])
-        optimizer = ts.FusedAdamW(parameters=layer.parameters())
+        optimizer = dist.shard_optimizer(ts.FusedAdamW(parameters=layer.parameters()))
         dist.to_static(layer, loader, paddle.nn.MSELoss(), optimizer).train()
     """
     assert "paddle.distributed.to_static. Train in" in run_python("-c", code, check=False).stderr

@@ -8,7 +8,6 @@ passes on the calls. The wrapper of any other optimizer stays as Paddle has it.
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import paddle
 from paddle.distributed.auto_parallel import api
 
 from twinstep.core.in_backward import refuse
@@ -49,8 +48,6 @@ class _ShardOptimizer(api._ShardOptimizer):
         Paddle's loader fails at a key that the checkpoint lacks, so this has only stock's keys,
         unless a guard or random rounding needs the tags.
         """
-        if not paddle.in_dynamic_mode():
-            return super().state_dict()
         inner = self._inner_opt
         inner._create_accumulators(None, [p for p in parameters_of(inner) if not p.stop_gradient])
         state, formats = inner.state_dict(), inner._request().formats()
@@ -73,8 +70,7 @@ class _ShardOptimizer(api._ShardOptimizer):
 
 def _passing_on(name: str) -> Callable[..., Any]:
     def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        receiver = self._inner_opt if paddle.in_dynamic_mode() else super(_ShardOptimizer, self)
-        return getattr(receiver, name)(*arguments, **keywords)
+        return getattr(self._inner_opt, name)(*arguments, **keywords)
 
     return method
 
