@@ -4,7 +4,7 @@ The classes are in `twinstep.torch` and `twinstep.paddle`. This module imports n
 """
 
 from twinstep._core import instruction_set, instruction_sets, set_instruction_set
-from twinstep.core import old_formats
+from twinstep.core import keywords, old_formats
 from twinstep.core.framework.threads import set_num_threads
 from twinstep.core.notices import SkippedStepWarning, TwinstepWarning
 from twinstep.core.patch import patch
@@ -21,4 +21,5 @@ __all__ = [
     "set_num_threads",
 ]
 
+keywords.explain(globals())
 old_formats.serve_moved_names()

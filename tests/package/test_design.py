@@ -10,7 +10,7 @@ from helpers import ROOT, run_python
 PACKAGE = ROOT / "py" / "twinstep"
 # Each may import from itself, and from those before it.
 LAYERS = [
-    *("_core", "core.old_formats"),
+    *("_core", "core.old_formats", "core.keywords"),
     *("core.checks", "core.atomic", "core.framework", "core.notices", "core.gradients"),
     *("core.memory", "core.spikes", "core.stability", "core.matrices"),
     *("core.step", "core.zero", "core.in_backward", "core.optimizer", "core.combined", "core.ema"),

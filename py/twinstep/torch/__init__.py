@@ -1,6 +1,7 @@
 """twinstep for PyTorch."""
 
 from twinstep.torch import ops  # noqa: F401  # isort: skip  (first: it explains a missing framework)
+from twinstep.core import keywords
 from twinstep.core.patch import patch
 from twinstep.core.spikes import SpikeRule
 from twinstep.core.zero.options import Sharding
@@ -49,3 +50,6 @@ __all__ = [
     "patch",
     "save_checkpoint",
 ]
+
+keywords.explain(globals())
+keywords.explain(vars(fp8))
