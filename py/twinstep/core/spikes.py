@@ -10,7 +10,7 @@ class SpikeRule:
     """Skips a step whose gradient norm lies `sigmas` deviations above the mean of the latest ones.
 
     Pass it as `skip_spikes=` to an optimizer. It starts once half of its `window` of steps is
-    filled. docs/stability.md has the details.
+    filled.
     """
 
     window: int = 128

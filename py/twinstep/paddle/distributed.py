@@ -29,8 +29,6 @@ class DistributedFusedAdam(ForwardsToShards, FusedAdamW):
     >>> optimizer.step()
     >>> optimizer.grad_norm.item()
     5.0
-
-    docs/distributed.md describes the arguments from `adam_w_mode` on.
     """
 
     def __init__(

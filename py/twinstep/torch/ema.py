@@ -35,10 +35,6 @@ class WeightEMA(Average):
     >>> with ema.applied():
     ...     print(model.weight.item())
     0.25
-
-    `decay` may be a function of the count of updates so far. With `optimizer=` it averages the
-    masters, and leaves out a skipped step. The first update is a copy, and with `debias=True` it
-    counts for no more than the others. `model` may also be some named parameters. See docs/ema.md.
     """
 
     _fw, _model_type, _parameter_type = FRAMEWORK, nn.Module, nn.Parameter

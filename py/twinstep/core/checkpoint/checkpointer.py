@@ -64,7 +64,6 @@ class Checkpointer(ABC, Generic[Module]):
         """Writes weights, buffers and the optimizer's and scaler's state and settings to a file.
 
         An existing file is replaced only once the new one is whole. `optimizer` may be None.
-        `ema` is a WeightEMA, whose average then travels in the file too.
         """
         fw = self._fw
         fw.refuse_capture("save_checkpoint")
@@ -107,15 +106,7 @@ class Checkpointer(ABC, Generic[Module]):
     ) -> None:
         """Loads a file from either framework. If anything does not fit, nothing changes.
 
-        The optimizer gets the file's rates and other settings, and in Paddle its schedule's state.
-        With `settings=False` it keeps its own. `ema` is a WeightEMA, which gets the file's average.
-        Without it, a file that has an average gives a warning, unless `ema` is False.
-
-        `rename` maps the file's names to the model's. `transpose` names the model's matrices that
-        the file holds transposed; Linear weights need no mention. `split` maps a name in the file
-        to the model's tensors that it is cut into, and `merge` one in the model to the file's that
-        are joined for it. `reshape` names tensors whose shapes differ. The model is written in
-        place, and state is rearranged as its weight is.
+        The model is written in place, and state is rearranged as its weight is.
         """
         fw, differences = self._fw, Differences(rename, transpose, split, merge, reshape)
         fw.refuse_capture("load_checkpoint")

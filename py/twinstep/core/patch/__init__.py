@@ -132,8 +132,6 @@ def patch(
     It covers both frameworks and imports neither, and it reaches the interpreters that this process
     starts. As a context manager it ends with the block. docs/unedited.md has the details.
 
-    The first four keywords are those of our optimizers, and `skip_spikes=True` is the default
-    `SpikeRule`. Every optimizer gets them, or raises before it steps. With `fuse=False` a trainer's
-    clip stays a pass of its own.
+    Every optimizer gets the first four keywords, or raises before it steps.
     """
     return Patch(PatchOptions.parse(moment_dtype, master_weights, offload_state, skip_spikes, fuse))

@@ -18,7 +18,7 @@ _ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 class Sharding:
     """Asks an optimizer to average gradients over the ranks, and to shard them and its state.
 
-    It takes the place of data parallelism. docs/distributed.md describes the fields.
+    It takes the place of data parallelism.
     """
 
     process_group: Any = None

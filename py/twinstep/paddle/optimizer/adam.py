@@ -69,8 +69,7 @@ class FusedAdam(_AdamRule, stock.Adam):
     >>> optimizer.grad_norm.item(), optimizer.step_skipped.item()
     (5.0, False)
 
-    `use_multi_tensor` is accepted and has no effect. docs/api.md describes the
-    keyword-only arguments.
+    `use_multi_tensor` is accepted and has no effect.
     """
 
     def __init__(

@@ -52,8 +52,6 @@ class FusedSGD(PaddleOptimizer, stock.SGD):
     >>> optimizer.step()
     >>> weight.tolist(), optimizer.grad_norm.item()
     ([-0.75, -1.0], 5.0)
-
-    docs/api.md describes the keyword-only arguments.
     """
 
     _update_rule = SGD
@@ -101,8 +99,7 @@ class FusedMomentum(PaddleOptimizer, stock.Momentum):
     >>> weight.item()
     -2.5
 
-    `use_multi_tensor` is accepted and has no effect. docs/api.md describes the
-    keyword-only arguments.
+    `use_multi_tensor` is accepted and has no effect.
     """
 
     _update_rule = SGD

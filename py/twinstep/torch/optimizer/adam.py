@@ -44,9 +44,6 @@ class FusedAdam(TorchOptimizer, stock.Adam):
     >>> optimizer.step()
     >>> optimizer.grad_norm.item(), optimizer.step_skipped.item()
     (5.0, False)
-
-    `foreach` and `fused` are accepted and have no effect. docs/api.md describes the
-    arguments from `grad_clip` on.
     """
 
     _update_rule = ADAM

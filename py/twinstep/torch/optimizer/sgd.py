@@ -35,9 +35,6 @@ class FusedSGD(TorchOptimizer, stock.SGD):
     >>> optimizer.step()
     >>> weight.tolist(), optimizer.grad_norm.item()
     ([-0.75, -1.0], 5.0)
-
-    `foreach` and `fused` are accepted and have no effect. docs/api.md describes the
-    arguments from `capturable` on.
     """
 
     _update_rule = SGD
