@@ -4,20 +4,45 @@ BIN := .venv/bin
 CORE_SOURCES := setup.py $(shell find common_csrc -type f)
 CPP_SOURCES := $(shell find common_csrc paddle_ops torch_ops tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 BUILD_TESTS := tests/package/test_install.py tests/numerics/test_standalone.py
+# Python compiles the modules that it imports, which are a small part of those installed.
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint requirements-dev.txt
+DEMO_PACKAGES := torch paddlepaddle scikit-learn numpy safetensors filelock packaging
+COMPILE := $(BIN)/python setup.py --quiet build_ext --inplace
+TWO_AT_ONCE := --no-print-directory --jobs=2
 
 .PHONY: build test build-test compat demo bench lint format trainers-test gpu-test paddle-gpu-test clean
 
-build: .venv/.built
+# pip and the compiler each leave a core idle at times, so they run side by side.
+build:
+	@$(MAKE) $(TWO_AT_ONCE) .venv/.built .venv/.installed
 
-.venv/.installed: requirements-dev.txt
+.venv/.created: requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt
-	touch $@
+	$(INSTALL) setuptools pybind11
+	echo "$(CURDIR)/py" >"$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/twinstep.pth"
+	@touch $@
 
-.venv/.built: .venv/.installed pyproject.toml $(CORE_SOURCES)
-	@echo "Building twinstep (with nvcc, about three minutes)"
-	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
-	touch $@
+.venv/.installed-for-demo: .venv/.created
+	$(INSTALL) $(DEMO_PACKAGES)
+	@touch $@
+
+# It follows the demo's packages, so that two pips never write to .venv at once.
+.venv/.installed: .venv/.installed-for-demo
+	$(INSTALL) --requirement requirements-dev.txt
+	@touch $@
+
+# The tests read the machine code of several architectures. This build also serves the demo.
+.venv/.built: .venv/.created $(CORE_SOURCES)
+	TWINSTEP_CUDA_ARCHS="$${TWINSTEP_CUDA_ARCHS:-all}" $(COMPILE)
+	@touch $@ .venv/.built-for-demo
+
+.venv/.built-for-demo: .venv/.created $(CORE_SOURCES)
+	TWINSTEP_CUDA_ARCHS="$${TWINSTEP_CUDA_ARCHS:-9.0+PTX}" $(COMPILE)
+	@touch $@
+
+# The first import compiles a framework's operators.
+import-%:
+	$(BIN)/python -c "import twinstep.$*"
 
 test: build
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(BUILD_TESTS:%=--ignore=%) $(ARGS)
@@ -34,7 +59,9 @@ trainers-test: build
 compat: build
 	bash tests/compat.sh $(ARGS)
 
-demo: build
+demo:
+	@$(MAKE) $(TWO_AT_ONCE) .venv/.built-for-demo .venv/.installed-for-demo
+	@$(MAKE) $(TWO_AT_ONCE) import-torch import-paddle
 	$(BIN)/python examples/digits.py
 
 bench: build
@@ -60,4 +87,4 @@ paddle-gpu-test:
 	PYTHON=$(PYTHON) bash tests/paddle_gpu/run.sh $(ARGS)
 
 clean:
-	rm -rf build .venv/.built py/twinstep/*.so py/*.egg-info
+	rm -rf build .venv/.built* py/twinstep/*.so py/*.egg-info

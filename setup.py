@@ -1,6 +1,7 @@
 """Builds twinstep._core, the framework-free extension. See docs/architecture.md."""
 
 import importlib.util
+import logging
 import os
 import platform
 import re
@@ -8,7 +9,8 @@ import shlex
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
@@ -39,6 +41,17 @@ X86 = {
         *("-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"),
     ],
 }
+# Code for X.y also runs on X.z if z is larger, except on the Jetson boards.
+ARCHITECTURES, JETSONS = {75, 80, 86, 89, 90, 100, 120}, {87, 101, 110}
+
+
+def say(message: str) -> None:
+    """Writes to the terminal itself if there is one, because pip hides a build's output."""
+    try:
+        with open("/dev/tty", "w") as terminal:
+            print(f"\r\033[Ktwinstep: {message}", file=terminal)  # over pip's unfinished line
+    except OSError:
+        print(f"twinstep: {message}", flush=True)
 
 
 def wants_cuda() -> bool | None:
@@ -68,12 +81,35 @@ def output_of(*command: str) -> str:
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
+def present_gpus() -> set[int]:
+    """Returns the compute capabilities of this machine's GPUs, such as 86 for 8.6."""
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    try:
+        listed = subprocess.check_output(query, text=True, stderr=subprocess.DEVNULL, timeout=60)
+    except (OSError, subprocess.SubprocessError):  # There is no driver, or it finds no GPU.
+        return set()
+    return {int(major + minor) for major, minor in re.findall(r"(?m)^(\d+)\.(\d)$", listed)}
+
+
+def native_targets(known: list[int]) -> list[str]:
+    """Returns code for each present GPU that nvcc can serve, and PTX for any newer one."""
+    numbers = set()
+    for gpu in present_gpus():
+        suitable = [n for n in known if 70 <= n <= gpu and (n == gpu or n in ARCHITECTURES)]
+        numbers.update(sorted(suitable)[-1:])
+    return [*(f"sm_{n}" for n in sorted(numbers)), f"compute_{min(numbers)}"] if numbers else []
+
+
 def cuda_targets(requested: str, known: list[int], is_arm: bool = False) -> list[str]:
-    """Turns a list such as "8.0;9.0+PTX" into sm_* and compute_* names."""
-    if not requested.strip():
-        # Code for X.y also runs on X.z if z is larger, except on the Jetson boards.
-        wanted = {75, 80, 86, 89, 90, 100, 120} | ({87, 101, 110} if is_arm else set())
-        numbers = sorted(wanted.intersection(known))
+    """Turns a list such as "8.0;9.0+PTX", or "all", into sm_* and compute_* names.
+
+    An empty list means the present GPUs. With none it means all, since the build may be meant for
+    another machine.
+    """
+    if not requested.strip() and (native := native_targets(known)):
+        return native
+    if requested.strip().lower() in ("", "all"):
+        numbers = sorted((ARCHITECTURES | JETSONS if is_arm else ARCHITECTURES).intersection(known))
         return [*(f"sm_{n}" for n in numbers), f"compute_{numbers[-1]}"]
     families = {"Volta": "7.0+PTX", "Turing": "7.5+PTX", "Ampere": "8.0;8.6+PTX"}
     families |= {"Ada": "8.9+PTX", "Hopper": "9.0+PTX", "Blackwell": "10.0;12.0+PTX"}
@@ -85,7 +121,7 @@ def cuda_targets(requested: str, known: list[int], is_arm: bool = False) -> list
         if match is None:
             raise RuntimeError(f"cannot read the CUDA architecture {item!r}; write it as 9.0")
         if int(match[1] + match[2]) not in known or int(match[1]) < 7:
-            print(f"twinstep: leaving out architecture {item}, which is too old or unknown to nvcc")
+            say(f"leaving out architecture {item}, which is too old or unknown to nvcc")
             continue
         name = match[1] + match[2] + match[3]
         targets += [f"sm_{name}", *([f"compute_{name}"] if match[4] else [])]
@@ -119,13 +155,13 @@ class BuildCore(build_ext):
             # From this folder, the package that has just been built is the one imported.
             command = [sys.executable, "-B", "-m", "twinstep", "build", "--into=twinstep/prebuilt"]
             if subprocess.run(command, cwd=package.parent).returncode != 0:
-                print("twinstep: what could not be compiled now will be tried on first use")
+                say("what could not be compiled now will be tried on first use")
 
     def build_extension(self, extension: Extension) -> None:
         compiler = [*map(os.path.expanduser, shlex.split(os.environ.get("CXX") or "c++"))]
         host = [*compiler, *shlex.split(os.environ.get("CXXFLAGS", "")), *HOST_FLAGS]
         commands: dict[str, list[str]] = {}
-        defines, libraries = [], []
+        defines, libraries, back_ends = [], [], "no CUDA"
 
         if nvcc := find_nvcc():
             known = re.findall(r"sm_(\d+)", output_of(nvcc, "--list-gpu-code"))
@@ -137,7 +173,8 @@ class BuildCore(build_ext):
             commands["cuda"] = [nvcc, *DEVICE_FLAGS, *codes, str(SOURCE / "cuda/backend.cu")]
             commands["pinned"] = [nvcc, *DEVICE_FLAGS, codes[0], str(SOURCE / "cuda/pinned.cu")]
             version = re.findall(r"release ([\d.]+)", output_of(nvcc, "--version"))[0]
-            defines = [f'-DTS_WITH_CUDA="CUDA {version} for {" ".join(targets)}"']
+            back_ends = f"CUDA {version} for {' '.join(targets)}"
+            defines = [f'-DTS_WITH_CUDA="{back_ends}"']
             # nvcc may be a wrapper script, so it is asked where its libraries are.
             dry_run = [nvcc, "--dryrun", "-x", "cu", os.devnull]
             plan = subprocess.run(dry_run, check=True, capture_output=True, text=True).stderr
@@ -145,25 +182,37 @@ class BuildCore(build_ext):
             folders |= {f"{top}/lib" for top in re.findall(r"TOP=(\S+)", plan)}
             libraries = [*(f"-L{f}" for f in sorted(folders)), "-lcudart_static", "-ldl", "-lrt"]
 
+        # The slowest come first, so that the cores finish together.
+        is_gcc = "clang" not in output_of(*compiler, "--version")
+        for name, flags in (PORTABLE | X86 if platform.machine() == "x86_64" else PORTABLE).items():
+            table = f"-DTS_KERNELS={name}_kernels"
+            tuning = GCC_FLAGS + GCC_FLAGS_OF.get(name, []) if is_gcc else []
+            commands[name] = [*host, *tuning, table, *flags, str(SOURCE / "cpu/kernels.cc")]
         includes = [f"-isystem{folder}" for folder in [pybind11_include(), *self.include_dirs]]
         commands["module"] = [*host, *defines, *includes, str(SOURCE / "python/module.cc")]
         for name in ("api", "state_api", "fp8_api", "average_api", "matrix_api"):
             commands[name] = [*host, *defines, str(SOURCE / f"abi/{name}.cc")]
         for name in ("backend", "pool"):
             commands[name] = [*host, str(SOURCE / f"cpu/{name}.cc")]
-        is_gcc = "clang" not in output_of(*compiler, "--version")
-        for name, flags in (PORTABLE | X86 if platform.machine() == "x86_64" else PORTABLE).items():
-            table = f"-DTS_KERNELS={name}_kernels"
-            tuning = GCC_FLAGS + GCC_FLAGS_OF.get(name, []) if is_gcc else []
-            commands[name] = [*host, *tuning, table, *flags, str(SOURCE / "cpu/kernels.cc")]
 
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = list(pool.map(self.compile, commands, commands.values()))
+        say(f"compiling {len(commands)} files with {back_ends}, which takes a few minutes")
+        objects = self.compile_all(commands)
         target = Path(self.get_ext_fullpath(extension.name))
         target.parent.mkdir(parents=True, exist_ok=True)
         # The shims find the loaded core by its soname. The static cudart stays private.
         link = ["-shared", "-pthread", "-Wl,-soname,libtwinstep_core.so", "-Wl,--exclude-libs,ALL"]
         subprocess.run([*compiler, *link, *objects, *libraries, "-o", str(target)], check=True)
+
+    def compile_all(self, commands: dict[str, list[str]]) -> list[str]:
+        start = time.monotonic()
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            jobs = {pool.submit(self.compile, *item): item[0] for item in commands.items()}
+            for count, job in enumerate(as_completed(jobs), 1):
+                if job.exception() is not None:
+                    pool.shutdown(cancel_futures=True)
+                    job.result()
+                say(f"[{count}/{len(jobs)}] {jobs[job]}.o, after {time.monotonic() - start:.0f} s")
+        return [job.result() for job in jobs]
 
     def compile(self, name: str, command: list[str]) -> str:
         output = Path(self.build_temp, f"{name}.o")
@@ -173,7 +222,7 @@ class BuildCore(build_ext):
         sources = [path for path in SOURCE.rglob("*.*") if used is None or path.name in used]
         fresh = record.exists() and record.stat().st_mtime > max(p.stat().st_mtime for p in sources)
         if self.force or not fresh or record.read_text() != shlex.join(command):
-            print(shlex.join(command), flush=True)
+            self.announce(shlex.join(command), logging.INFO)
             record.unlink(missing_ok=True)
             subprocess.run(
                 [*command, "-MMD", "-MF", str(inputs), "-c", "-o", str(output)], check=True

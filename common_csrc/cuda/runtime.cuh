@@ -17,6 +17,18 @@
 
 namespace twinstep {
 
+inline std::string how_to_build_for_this_gpu() {
+  int device = 0, major = 0, minor = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
+  return ". twinstep was not built for this GPU. Rebuild it from its source with "
+         "TWINSTEP_CUDA_ARCHS=" +
+         std::to_string(major) + "." + std::to_string(minor) +
+         " pip install --force-reinstall --no-deps --no-cache-dir . "
+         "(TWINSTEP_CUDA_ARCHS=all serves other GPUs too)";
+}
+
 inline void check_cuda(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next call would report it again
@@ -25,8 +37,9 @@ inline void check_cuda(cudaError_t status, const char* what) {
     message +=
         ". twinstep was built with CUDA " + std::to_string(CUDART_VERSION / 1000) +
         ", and needs an NVIDIA driver for it. Update the driver, or rebuild with an older nvcc";
-  } else if (status == cudaErrorNoKernelImageForDevice) {
-    message += ". Rebuild twinstep with this GPU in TWINSTEP_CUDA_ARCHS";
+  } else if (status == cudaErrorNoKernelImageForDevice ||
+             status == cudaErrorUnsupportedPtxVersion) {
+    message += how_to_build_for_this_gpu();
   }
   throw std::runtime_error(message);
 }

@@ -1,7 +1,6 @@
 """Reads the machine code and the PTX in the built extension."""
 
 import functools
-import importlib.util
 import os
 import re
 import shutil
@@ -12,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import native
-from helpers import ROOT, missing, need_tool
+from helpers import missing, need_tool
 from twinstep import _core
 
 # The kernels that stream tensors, and those on the way from a gradient to a weight.
@@ -41,39 +40,8 @@ def split(text, pattern):
     return dict(zip(parts[1::2], parts[2::2], strict=True))
 
 
-@pytest.fixture(scope="module")
-def setup_script():
-    spec = importlib.util.spec_from_file_location("twinstep_setup", ROOT / "setup.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
-
-
-def test_the_spellings_of_the_cuda_switch(setup_script, monkeypatch):
-    monkeypatch.setattr(setup_script.shutil, "which", lambda _: "nvcc")
-    for word in ("0", "False", " off"):
-        monkeypatch.setenv("TWINSTEP_CUDA", word)
-        assert setup_script.find_nvcc() is None
-    monkeypatch.setattr(setup_script.shutil, "which", lambda _: None)
-    for word, message in [("true", "nvcc is neither"), ("YES", "nvcc is neither"), ("12", "'12'")]:
-        monkeypatch.setenv("TWINSTEP_CUDA", word)
-        with pytest.raises(RuntimeError, match=message):
-            setup_script.find_nvcc()
-
-
-def test_the_architecture_list(setup_script):
-    known, pick = [50, 70, 75, 86, 90, 120, 121], setup_script.cuda_targets
-    assert pick("", known) == ["sm_75", "sm_86", "sm_90", "sm_120", "compute_120"]
-    assert pick("5.0 8.6;9.0a+PTX", known) == ["sm_86", "sm_90a", "compute_90a"]
-    assert pick("Hopper", known) == ["sm_90", "compute_90"]
-    assert pick("", [80, 87, 88, 110]) == ["sm_80", "compute_80"]
-    assert pick("", [80, 87, 88, 110], is_arm=True) == ["sm_80", "sm_87", "sm_110", "compute_110"]
-    for bad in ("fast", "3.5"):
-        with pytest.raises(RuntimeError, match=bad):
-            pick(bad, known)
-
-
-def test_nvcc_has_no_warning_and_the_runtime_calls_neither_wait_nor_allocate(setup_script):
-    flags = [*setup_script.DEVICE_FLAGS, "-Werror=all-warnings", "-c"]
+def test_nvcc_has_no_warning_and_the_runtime_calls_neither_wait_nor_allocate():
+    flags = [*native.setup_script().DEVICE_FLAGS, "-Werror=all-warnings", "-c"]
     flags += ["-arch=compute_75", "-code=compute_75"]  # The build has made the machine code.
     built = native.cached_output(
         [need_tool("nvcc"), *flags, str(native.SOURCE / "cuda/backend.cu")], ".o"

@@ -106,7 +106,8 @@ def test_the_other_operations_launch_counts(cpu, gpu):
     ("settings", "words"),
     [
         ({"fail_launch": 1, "fail_with": 719}, "launch the upload kernel: launch failure"),
-        ({"fail_launch": 2, "fail_with": 209}, "measure kernel.*TWINSTEP_CUDA_ARCHS"),
+        ({"fail_launch": 2, "fail_with": 209}, r"measure kernel.*ARCHS=8\.6 pip install"),
+        ({"fail_launch": 1, "fail_with": 222}, r"not built for this GPU.*ARCHS=8\.6 pip install"),
         ({"driver_version": 0}, "NVIDIA driver"),
         ({"tensor_device": 5}, "invalid device"),
     ],

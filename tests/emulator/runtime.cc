@@ -138,8 +138,11 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   if (!is_device(device)) return fail(cudaErrorInvalidDevice);
-  const int double_ratio = device == 0 ? 2 : 64;
-  *value = attribute == cudaDevAttrMaxGridDimX ? settings.most_blocks : double_ratio;
+  // Device 0 is a data-centre GPU, and the others are a desktop's.
+  if (attribute == cudaDevAttrMaxGridDimX) *value = settings.most_blocks;
+  if (attribute == cudaDevAttrComputeCapabilityMajor) *value = device == 0 ? 9 : 8;
+  if (attribute == cudaDevAttrComputeCapabilityMinor) *value = device == 0 ? 0 : 6;
+  if (attribute == cudaDevAttrSingleToDoublePrecisionPerfRatio) *value = device == 0 ? 2 : 64;
   return cudaSuccess;
 }
 

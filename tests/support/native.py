@@ -1,6 +1,7 @@
 """Builds C++ test programs, and keeps the objects until a source file changes."""
 
 import hashlib
+import importlib.util
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,12 @@ EMULATED_CUDA = [
     [f"-I{EMULATOR}", str(EMULATOR / "runtime.cc")],
     [str(EMULATOR / "threads.cc")],
 ]
+
+
+def setup_script():
+    spec = importlib.util.spec_from_file_location("twinstep_setup", ROOT / "setup.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 def _source_digest():
