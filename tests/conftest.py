@@ -1,7 +1,6 @@
 """Fixtures that run a test in each framework, and on each back end."""
 
 import gc
-import importlib.util
 
 import pytest
 
@@ -10,9 +9,6 @@ from emulated_gpu import EmulatedGpu
 from helpers import get_driver
 from twinstep.core.gradients.alarms import alarms
 from twinstep.tools.drivers import FRAMEWORKS
-
-if importlib.util.find_spec("hypothesis") is None:  # a GPU machine may not have it
-    collect_ignore = ["step/test_stateful.py", "programs"]
 
 
 @pytest.fixture(autouse=True, scope="module")

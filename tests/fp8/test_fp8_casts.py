@@ -8,13 +8,13 @@ import pytest
 import twinstep
 from emulated_gpu import EmulatedGpu
 from fp8_helpers import quantizer, set_trainable
-from helpers import INF, NAN, array, assert_same_bits, normal, values
+from helpers import INF, NAN, array, assert_same_bits, need_module, normal, values
 from twinstep.tools import reference
 from twinstep.tools.check.fp8_scenario import FP8_CONFORMANCE, codes_of, every_value
 from twinstep.tools.check.scenario import first_difference
 from twinstep.tools.reference import fp8 as fp8_reference
 
-ml_dtypes = pytest.importorskip("ml_dtypes")
+ml_dtypes = need_module("ml_dtypes")
 
 FORMATS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 LARGEST = {"e4m3": 448, "e5m2": 57344}

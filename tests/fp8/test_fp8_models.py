@@ -26,6 +26,7 @@ from helpers import (
     ROOT,
     assert_same_bits,
     get_driver,
+    need_module,
     normal,
     relative_error,
     run_python,
@@ -194,7 +195,7 @@ def test_checkpoints_cross_frameworks(cpu, tmp_path):
 
 
 def test_the_mixture_of_experts_is_within_2_points_of_float32(cpu):
-    pytest.importorskip("sklearn")
+    need_module("sklearn")
     output = run_python(ROOT / "examples" / "fp8_moe.py", "--framework", cpu.name).stdout
     plain, in_fp8, idle, history = map(float, re.findall(r"(?<= )[\d.]+", output))
     assert plain > 90 and abs(in_fp8 - plain) < 2 and idle > history

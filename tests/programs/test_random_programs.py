@@ -8,6 +8,12 @@ import sys
 
 import numpy as np
 import pytest
+
+from helpers import need_module
+
+need_module("hypothesis")  # A GPU machine may not have it.
+
+# ruff: noqa: E402
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
