@@ -4,7 +4,9 @@ BIN := .venv/bin
 CORE_SOURCES := setup.py $(shell find common_csrc -type f)
 CPP_SOURCES := $(shell find common_csrc paddle_ops torch_ops tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 BUILD_TESTS := tests/package/test_install.py tests/numerics/test_standalone.py
-# Python compiles the modules that it imports, which are a small part of those installed.
+# The demo imports a small part of its packages, so it leaves their bytecode to Python. That also
+# keeps each process that a test starts from compiling twinstep again.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint requirements-dev.txt
 DEMO_PACKAGES := torch paddlepaddle scikit-learn numpy safetensors filelock packaging
 COMPILE := $(BIN)/python setup.py --quiet build_ext --inplace
@@ -29,6 +31,7 @@ build:
 # It follows the demo's packages, so that two pips never write to .venv at once.
 .venv/.installed: .venv/.installed-for-demo
 	$(INSTALL) --requirement requirements-dev.txt
+	$(BIN)/python -m compileall -qq .venv/lib || true  # Some files are for other Pythons.
 	@touch $@
 
 # The tests read the machine code of several architectures. This build also serves the demo.
@@ -43,6 +46,10 @@ build:
 # The first import compiles a framework's operators.
 import-%:
 	$(BIN)/python -c "import twinstep.$*"
+
+# The tests' processes share the cores, so a thread that spins while it waits holds up another.
+test build-test trainers-test: export OMP_WAIT_POLICY := PASSIVE
+test build-test trainers-test: export OPENBLAS_NUM_THREADS := 1
 
 test: build
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(BUILD_TESTS:%=--ignore=%) $(ARGS)

@@ -42,7 +42,8 @@ def split(text, pattern):
 
 def test_nvcc_has_no_warning_and_the_runtime_calls_neither_wait_nor_allocate():
     flags = [*native.setup_script().DEVICE_FLAGS, "-Werror=all-warnings", "-c"]
-    flags += ["-arch=compute_75", "-code=compute_75"]  # The build has made the machine code.
+    # The build has optimized it, and made the machine code.
+    flags += ["-arch=compute_75", "-code=compute_75", "-Xcicc=-O0"]
     built = native.cached_output(
         [need_tool("nvcc"), *flags, str(native.SOURCE / "cuda/backend.cu")], ".o"
     )

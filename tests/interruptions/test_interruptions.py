@@ -44,7 +44,9 @@ class Trainee:
             rest = [[group["lr"] for group in saved["param_groups"]], saved["twinstep"]]
             state = [dict(sorted(record.items())) for _, record in sorted(state.items())]
         else:
-            stepped = [p.name for p in self.params if d.state(optimizer, p).get("step")]
+            request = optimizer._request()
+            records = optimizer._engine.state.records(request, range(len(self.params)))
+            stepped = [self.params[i].name for i in sorted(records) if records[i].get("step")]
             entries = saved | saved.pop("master_weights", {})
             own = [
                 [v for k, v in entries.items() if k == n or k.startswith(f"{n}_")] for n in stepped
@@ -104,12 +106,12 @@ def outcomes(make):
 SCENARIOS = ["a first step", "a first gradient", "a later step", "a load"]
 
 
-@pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_a_fault_at_any_call_leaves_the_state_before_or_after(cpu, scenario, fault):
+def test_a_fault_at_any_call_leaves_the_state_before_or_after(cpu, scenario):
+    """No handler of a step or a load tells the faults apart, so they take turns."""
     make = scenarios(cpu)[scenario]
     allowed, reached = outcomes(make), set()
-    for number, trainee in enumerate(each_call(make, fault), 1):
+    for number, trainee in enumerate(each_call(make, *FAULTS), 1):
         now = trainee.seen()
         trainee.optimizer.step()
         outcome = now, trainee.seen()

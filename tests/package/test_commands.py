@@ -18,9 +18,10 @@ def run(monkeypatch, *arguments):
     return command_line.main()
 
 
-def test_check_passes_and_says_what_it_ran_on():
+def test_check_passes_and_says_what_it_ran_on(monkeypatch, capsys):
     get_driver("torch"), get_driver("paddle")
-    output = run_python("-m", "twinstep", "check").stdout
+    assert run(monkeypatch, "check") == 0
+    output = capsys.readouterr().out
     assert all(
         word in output for word in ("instruction set", "torch 2", "paddle ", "cpu (portable)")
     )

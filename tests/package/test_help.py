@@ -2,14 +2,10 @@
 
 import inspect
 import pydoc
-import re
-
-import pytest
 
 import twinstep
 from helpers import run_python
 from twinstep.core import keywords
-from twinstep.core.patch import run
 
 
 def entries(public):
@@ -28,7 +24,7 @@ def unexplained(public):
 
 def publics(*modules):
     found = [getattr(module, name) for module in modules for name in module.__all__]
-    return [each for each in found if inspect.getmodule(each) and callable(each)]
+    return [each for each in found if callable(each)]
 
 
 def test_every_keyword_of_every_public_name_is_explained_once(cpu):
@@ -61,12 +57,3 @@ def test_a_keyword_with_two_meanings_gets_the_right_one(cpu):
 
 def test_the_package_imports_without_docstrings():
     run_python("-OO", "-B", "-c", "import twinstep; assert twinstep.patch.__doc__ is None")
-
-
-def test_the_help_of_run_says_what_it_does(capsys):
-    with pytest.raises(SystemExit, match="0"):
-        run.main(["--help"])
-    output = re.sub(r"\s+", " ", capsys.readouterr().out)
-    assert "Runs a PyTorch or Paddle script unedited" in output
-    for keyword in inspect.signature(twinstep.patch).parameters:
-        assert re.search(rf"--(no-)?{keyword.replace('_', '-')}", output)

@@ -35,8 +35,8 @@ fi
 core=$("$python" -c 'from twinstep import _core; _core.CUDA_BUILD and print(_core.__file__)' \
   2>/dev/null) || true
 if [ -z "$core" ] || [ -n "$(find setup.py common_csrc -type f -newer "$core")" ]; then
-  echo "== building twinstep (about three minutes)"
-  TWINSTEP_CUDA=1 "$python" setup.py --quiet build_ext --inplace >/dev/null
+  echo "== building twinstep"
+  TWINSTEP_CUDA=1 "$python" setup.py --quiet build_ext --inplace
 fi
 
 status=0

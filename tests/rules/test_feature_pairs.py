@@ -16,6 +16,7 @@ from helpers import (
     normal,
     optimizer_of,
     snapshot,
+    stock_scalers,
     with_grads,
 )
 from runs import Run
@@ -29,7 +30,7 @@ COLUMNS = {
     "Momentum": lambda d: {"kind": "Momentum"},
     "Lion": lambda d: {"kind": "Lion"},
     "Muon": lambda d: {"kind": "Muon"},
-    "`capturable`": lambda d: {"kind": "Lion", "capturable": True},
+    "`capturable`": lambda d: {"kind": "Adam", "capturable": True},
     "`CombinedOptimizer`": lambda d: {"kind": "AdamW", "combined": True},
     "`sharding`": lambda d: {"kind": "Momentum", "sharding": d.ts.Sharding()},
 }
@@ -123,15 +124,14 @@ def another_clip(d, column, folder):
 
 
 def stock_scaler(d, column, folder):
-    if d.name == "paddle":  # whose scaler turns itself off on a CPU; tests/paddle_gpu has it
-        d = get_driver("torch")
-    scaled, expected = with_grads(d, GRAD * 8), with_grads(d, GRAD)
-    optimizer, scaler = optimizer_of(d, scaled, **column(d)), d.lib.amp.GradScaler("cpu", 8.0)
-    scaler.scale(d.tensor(1.0))
-    scaler.step(optimizer)
-    scaler.update()
-    d.set_grads(scaled, [GRAD * np.float32(INF)])
-    scaler.step(optimizer)
+    scaled, expected = with_grads(d, GRAD * 256), with_grads(d, GRAD)
+    optimizer = optimizer_of(d, scaled, **column(d))
+    with stock_scalers(d) as make_scaler:
+        (scaler := make_scaler()).scale(d.tensor(1.0))
+        scaler.step(optimizer)
+        scaler.update()
+        d.set_grads(scaled, [GRAD * np.float32(INF)])
+        scaler.step(optimizer)
     optimizer_of(d, expected, **column(d)).step()
     assert_same_bits(d.numpy(scaled[0]), d.numpy(expected[0]))
 

@@ -1,6 +1,5 @@
 """Real ranks on loopback. The cases that they run are in tests/ranks."""
 
-import functools
 import itertools
 import json
 import math
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 
 from emulated_gpu import EmulatedGpu
-from helpers import ROOT, assert_same_bits, get_driver, normal, run_python
+from helpers import ROOT, assert_same_bits, get_driver, normal, once, run_python
 from ranks.launch import assert_passed, cases_of, free_ports, launch
 from runs import Run
 from twinstep.core.framework.ranks import Alone
@@ -45,23 +44,27 @@ def assert_checkpoint_continues(framework, folder):
     assert_same_bits(resumed.train(range(9, 12)).everything(), expected)
 
 
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    @functools.cache
-    def run(framework, size, module):
-        folder = tmp_path_factory.mktemp(module)
-        leave_checkpoint(framework, folder)
-        return folder, launch(framework, size, module, folder)
+def modules_of(framework, size):
+    """Jobs of one framework and size share their ranks, since each takes seconds to start."""
+    return "+".join(job[2] for job in JOBS if job[:2] == (framework, size))
 
-    return run
+
+def test_no_case_hides_another_of_the_same_name():
+    for framework, size, _ in JOBS:
+        modules = modules_of(framework, size)
+        assert len(cases_of(modules)) == sum(len(cases_of(each)) for each in modules.split("+"))
 
 
 @pytest.mark.parametrize(
     ("framework", "size", "module", "case"),
     [(*spec, case) for spec in JOBS for case in cases_of(spec[2])],
 )
-def test_on_several_ranks(job, framework, size, module, case):
-    folder, ranks = job(framework, size, module)
+def test_on_several_ranks(tmp_path_factory, framework, size, module, case):
+    def run(folder):
+        leave_checkpoint(framework, folder)
+        return launch(framework, size, modules_of(framework, size), folder, timeout=480)
+
+    folder, ranks = once(tmp_path_factory, f"{framework}-{size}-ranks", run)
     assert_passed(ranks, case)
     if "checkpoints_cross" in case:
         assert_checkpoint_continues(framework, folder)

@@ -1,12 +1,16 @@
+import contextlib
 import functools
+import gc
 import importlib
 import importlib.util
+import json
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pytest
 
@@ -20,6 +24,9 @@ PYTHONPATH = os.pathsep.join(
 )
 INF, NAN = float("inf"), float("nan")
 KINDS = ("AdamW", "SGD", "Momentum", "Lion")  # a class for each update rule, and plain SGD
+
+# At the default of 700, a fifth of the time to import a framework goes into collecting garbage.
+gc.set_threshold(50_000)
 
 
 def missing(reason):
@@ -134,6 +141,39 @@ def run_python(*arguments, env=(), timeout=300, check=True, **options):
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+@contextlib.contextmanager
+def stock_scalers(d):
+    """Yields a function that makes a stock scaler that is on.
+
+    Paddle's is so only on a GPU and with float16, and it cannot print its scale with NumPy 2.4.
+    """
+    if d.name == "torch":
+        yield lambda: d.lib.amp.GradScaler("cpu", 256.0, growth_interval=2)
+        return
+    module = d.lib.amp.grad_scaler
+    place = type("Place", (), {"is_gpu_place": lambda self: True})()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "_dygraph_tracer", lambda: type("T", (), {"_expected_place": place}))
+        patch.setattr(module, "float", lambda x: np.asarray(x).item(), raising=False)
+        patch.setattr(module.amp_global_state(), "amp_dtype", "float16")
+        yield lambda: d.lib.amp.GradScaler(True, 256.0, incr_every_n_steps=2)
+
+
+def once(tmp_path_factory, name, work):
+    """Calls `work(folder)` once in a run, however many workers ask for it by this name.
+
+    Returns the folder and the result, as JSON gives it back.
+    """
+    own = tmp_path_factory.getbasetemp()
+    root = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    with filelock.FileLock(root / f"{name}.lock"):
+        if not (record := root / f"{name}.json").exists():
+            folder = tmp_path_factory.mktemp(name)
+            record.write_text(json.dumps([str(folder), work(folder)]))
+        folder, result = json.loads(record.read_text())
+    return Path(folder), result
 
 
 def optimizer_of(d, params, kind="AdamW", combined=False, matrices=None, **options):

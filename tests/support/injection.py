@@ -50,9 +50,12 @@ def _leave_no_grad():
             sys.modules[name].set_grad_enabled(True)
 
 
-def each_call(make, fault):
-    """For each call: makes a fresh (subject, action), injects the fault, and yields the subject."""
-    for number in itertools.count(1):
+def each_call(make, *faults):
+    """For each call: makes a fresh (subject, action), injects a fault, and yields the subject.
+
+    Several faults take turns.
+    """
+    for number, fault in enumerate(itertools.cycle(faults), 1):
         subject, action = make()
         if not at_call(number, action, fault):
             assert number > 10, "the action made too few calls to be the real one"

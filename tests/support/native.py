@@ -7,6 +7,8 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import filelock
+
 ROOT = Path(__file__).resolve().parents[2]
 SOURCE = ROOT / "common_csrc"
 EMULATOR = ROOT / "tests" / "emulator"
@@ -39,12 +41,13 @@ def cached_output(command, suffix):
     """The file that `command -o file` writes."""
     key = hashlib.sha256(repr((command, _source_digest())).encode()).hexdigest()[:20]
     output = BUILD / f"{key}{suffix}"
-    if not output.exists():
-        BUILD.mkdir(parents=True, exist_ok=True)
-        partial = output.with_name(f"{os.getpid()}-{output.name}")
-        result = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True)
-        assert result.returncode == 0 and not result.stderr, result.stderr
-        partial.replace(output)
+    BUILD.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(f"{output}.lock"):  # so that two workers do not both compile it
+        if not output.exists():
+            partial = output.with_name(f"{os.getpid()}-{output.name}")
+            result = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True)
+            assert result.returncode == 0 and not result.stderr, result.stderr
+            partial.replace(output)
     return output
 
 

@@ -2,18 +2,19 @@
 
 import pytest
 
+from helpers import once
 from ranks.launch import assert_passed, cases_of, launch
 
 
 def launched_tests(framework, size, module):
     """A test for each case of the module. They share one launch."""
 
-    ranks = []
+    def run(folder):
+        return launch(framework, size, module, folder, 480)
 
     @pytest.mark.parametrize("case", cases_of(module))
     def test(tmp_path_factory, case):
-        if not ranks:
-            ranks.extend(launch(framework, size, module, tmp_path_factory.mktemp("ranks"), 480))
+        _, ranks = once(tmp_path_factory, f"{framework}-{size}-{module}", run)
         assert_passed(ranks, case)
 
     return test

@@ -170,7 +170,8 @@ def test_a_wrong_flag_fails_before_the_script_starts(flags, words):
 
 def test_the_help_explains_each_flag():
     words = "--moment-dtype", "--master-weights", "--offload-state", "--skip-spikes", "--no-fuse"
-    assert all(map(run_python(*RUN, "--help").stdout.__contains__, words))
+    output = run_python(*RUN, "--help").stdout
+    assert all(word in output for word in (*words, "Runs a PyTorch or Paddle script unedited"))
 
 
 STEPS_IN_A_CHILD = """
