@@ -44,14 +44,19 @@ def assert_checkpoint_continues(framework, folder):
     assert_same_bits(resumed.train(range(9, 12)).everything(), expected)
 
 
-def modules_of(framework, size):
-    """Jobs of one framework and size share their ranks, since each takes seconds to start."""
-    return "+".join(job[2] for job in JOBS if job[:2] == (framework, size))
+def modules_of(framework, size, module):
+    """Jobs of one framework and size share their ranks, since each takes seconds to start.
+
+    fleet's set-up lasts as long as the process, so its job has ranks of its own.
+    """
+    if "paddle_engines" in module:
+        return module
+    alike = [job[2] for job in JOBS if job[:2] == (framework, size)]
+    return "+".join(each for each in alike if "paddle_engines" not in each)
 
 
 def test_no_case_hides_another_of_the_same_name():
-    for framework, size, _ in JOBS:
-        modules = modules_of(framework, size)
+    for modules in itertools.starmap(modules_of, JOBS):
         assert len(cases_of(modules)) == sum(len(cases_of(each)) for each in modules.split("+"))
 
 
@@ -60,11 +65,13 @@ def test_no_case_hides_another_of_the_same_name():
     [(*spec, case) for spec in JOBS for case in cases_of(spec[2])],
 )
 def test_on_several_ranks(tmp_path_factory, framework, size, module, case):
+    modules = modules_of(framework, size, module)
+
     def run(folder):
         leave_checkpoint(framework, folder)
-        return launch(framework, size, modules_of(framework, size), folder, timeout=480)
+        return launch(framework, size, modules, folder, timeout=480)
 
-    folder, ranks = once(tmp_path_factory, f"{framework}-{size}-ranks", run)
+    folder, ranks = once(tmp_path_factory, f"{framework}-{size}-{modules}", run)
     assert_passed(ranks, case)
     if "checkpoints_cross" in case:
         assert_checkpoint_continues(framework, folder)
