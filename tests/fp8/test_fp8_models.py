@@ -5,6 +5,7 @@ import copy
 import functools
 import re
 import runpy
+import sys
 
 import numpy as np
 import pytest
@@ -29,7 +30,6 @@ from helpers import (
     need_module,
     normal,
     relative_error,
-    run_python,
     values,
 )
 
@@ -194,9 +194,11 @@ def test_checkpoints_cross_frameworks(cpu, tmp_path):
     assert relative_error(outputs[:1], outputs[1:]) < 1e-6
 
 
-def test_the_mixture_of_experts_is_within_2_points_of_float32(cpu):
+def test_the_mixture_of_experts_is_within_2_points_of_float32(cpu, monkeypatch, capsys):
     need_module("sklearn")
-    output = run_python(ROOT / "examples" / "fp8_moe.py", "--framework", cpu.name).stdout
+    monkeypatch.setattr(sys, "argv", ["fp8_moe.py", "--framework", cpu.name])
+    runpy.run_path(str(ROOT / "examples" / "fp8_moe.py"), run_name="__main__")
+    output = capsys.readouterr().out
     plain, in_fp8, idle, history = map(float, re.findall(r"(?<= )[\d.]+", output))
     assert plain > 90 and abs(in_fp8 - plain) < 2 and idle > history
 

@@ -69,12 +69,18 @@ def test_instruction_sets_and_threads(cpu, instruction_set, threads):
     for title, scenario in CONFORMANCE.items():
         if threads == 1 or title.startswith("large"):  # small runs use one thread anyway
             assert first_difference(scenario.play(cpu), scenario.expected()) is None, title
-    if (threads, cpu.name) in [(1, "torch"), (4, "paddle")]:
+    is_default = instruction_set == twinstep.instruction_sets()[0]  # which the first test has run
+    if (threads, cpu.name) in [(1, "torch"), (4, "paddle")] and not is_default:
         assert first_difference(LONG.play(cpu), LONG.expected()) is None
 
 
-@pytest.mark.parametrize(("seed", "most_blocks"), [(0, 1), (2, 3), (3, 16), (4, 2**31 - 1)])
-def test_emulated_grids_and_orders(cpu, seed, most_blocks):
+@pytest.mark.parametrize(
+    ("name", "seed", "most_blocks"),
+    [("torch", 0, 1), ("paddle", 2, 3), ("torch", 3, 16), ("paddle", 4, 2**31 - 1)],
+)
+def test_emulated_grids_and_orders(name, seed, most_blocks):
+    """No framework sees the grid, so they take turns. `test_conformance` emulates both."""
+    cpu = get_driver(name)
     with EmulatedGpu(seed=seed, most_blocks=most_blocks) as gpu:
         for title, scenario in CONFORMANCE.items():
             assert first_difference(scenario.play(cpu), scenario.expected()) is None, title
