@@ -65,7 +65,8 @@ step_in_backward: With True, gradients are applied and freed during backward, an
     gradient accumulation, several ranks, the stock scaler, `skip_spikes`, `capturable` and
     `skip_nonfinite=False`. The default is False.
 lazy_mode: With True, a sparse gradient moves only its own rows, and the other rows keep their
-    weights and moments. The default is False.
+    weights and moments. It needs a contiguous weight, and is refused with Muon and with
+    `moment_dtype="int8"`. The default is False. A group may have its own.
 skip_nonfinite: Whether a step measures the gradients, and is skipped if one is not finite. None
     (the default) means that it does with a clip, a scaler or `skip_spikes`. False is refused with
     any of those.
