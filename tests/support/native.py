@@ -1,10 +1,13 @@
 """Builds C++ test programs, and keeps the objects until a source file changes."""
 
 import hashlib
+import importlib.util
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import filelock
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCE = ROOT / "common_csrc"
@@ -21,6 +24,12 @@ EMULATED_CUDA = [
 ]
 
 
+def setup_script():
+    spec = importlib.util.spec_from_file_location("twinstep_setup", ROOT / "setup.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
 def _source_digest():
     digest = hashlib.sha256()
     for path in sorted([*SOURCE.rglob("*.*"), *ROOT.glob("tests/**/*.cc"), *EMULATOR.glob("*.h")]):
@@ -32,12 +41,13 @@ def cached_output(command, suffix):
     """The file that `command -o file` writes."""
     key = hashlib.sha256(repr((command, _source_digest())).encode()).hexdigest()[:20]
     output = BUILD / f"{key}{suffix}"
-    if not output.exists():
-        BUILD.mkdir(parents=True, exist_ok=True)
-        partial = output.with_name(f"{os.getpid()}-{output.name}")
-        result = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True)
-        assert result.returncode == 0 and not result.stderr, result.stderr
-        partial.replace(output)
+    BUILD.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(f"{output}.lock"):  # so that two workers do not both compile it
+        if not output.exists():
+            partial = output.with_name(f"{os.getpid()}-{output.name}")
+            result = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True)
+            assert result.returncode == 0 and not result.stderr, result.stderr
+            partial.replace(output)
     return output
 
 
