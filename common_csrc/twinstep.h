@@ -109,6 +109,13 @@ typedef struct {
   double ratio, beta, warmup_steps;  // the adaptive clip's settings
 } ts_clip_state;
 
+// What a step does with a sparse gradient.
+typedef enum {
+  TS_ALL_ROWS,   // The rows that it lacks are zeros. Plain SGD then leaves those alone.
+  TS_OWN_ROWS,   // It steps only the rows that it has, and their state.
+  TS_ONLY_DENSE  // It refuses it.
+} ts_sparse_kind;
+
 enum { TS_NONE = -1, TS_MOST_ARRAYS = 3, TS_OWN_SETTINGS = 3 };
 
 // One row of the int64 `plan`: what the caller believes of a weight, and where its state lies.
@@ -132,6 +139,7 @@ typedef struct {
   int64_t clip;     // a ts_clip_kind
   int64_t written;  // for TS_PREPARE: not 0 if the gradient is to be unscaled and clipped in place
   int64_t master_wins;  // not 0 to step from a full master even if the weight has been written
+  int64_t sparse;       // a ts_sparse_kind
 } ts_plan_row;
 
 // One row of the float64 `settings`.
@@ -149,6 +157,18 @@ typedef struct {
   int64_t stamp;
   ts_settings settings;
 } ts_replay;
+
+// A gradient that has only some rows of its weight. `pass.grads[index]` holds their values. Its
+// first axis counts the rows, and its other axes are the weight's last ones.
+//
+// Repeated rows are summed in the order in which they stand, and a negative number is ignored. A
+// number beyond the weight is refused if `rows` is on the host. A GPU cannot refuse without a wait,
+// so there it makes the last row's gradient NaN. A gradient that TS_PREPARE is to write must have
+// been through ts_merge_rows.
+typedef struct {
+  int64_t index;
+  ts_tensor rows;  // int64, in any order; on the host or on the values' device
+} ts_sparse;
 
 typedef struct {
   ts_pass pass;
@@ -168,7 +188,20 @@ typedef struct {
   int64_t scopes;
   int64_t stamp;  // orders `settings` in time: a replayed graph does not undo a later change
   int64_t seed;
+  // By ascending index. With any of these, the workspace needs ts_step_words() elements.
+  const ts_sparse* sparse;
+  int64_t sparse_count;
 } ts_step_args;
+
+// Sums the repeated rows of a sparse gradient, as a step does. Each sum goes to the first place
+// that has its row, and the other places get zeros. So the row numbers hold for `merged` too.
+typedef struct {
+  ts_context context;
+  ts_tensor workspace;  // int64, of ts_merge_words() elements
+  ts_tensor merged;     // like `values`, in other memory
+  ts_tensor values, rows;
+  int64_t height;  // how many rows the weight has
+} ts_merge_args;
 
 enum { TS_SKIP_RING = 64, TS_SKIP_SLOT_BITS = 24 };
 
@@ -226,6 +259,10 @@ TS_EXPORT ts_status ts_clip(const ts_pass* pass, double norm_type, double limit,
 TS_EXPORT ts_status ts_unscale(const ts_pass* pass, ts_tensor scale, ts_tensor verdict);
 // Updates the weights by the rule with this code, which is its place in math/rules/all.h.
 TS_EXPORT ts_status ts_step(const ts_step_args* args, int64_t rule);
+// The size of the workspace for this very call. It reads only the device of `pass.workspace`.
+TS_EXPORT ts_status ts_step_words(const ts_step_args* args, int64_t rule, int64_t* words);
+TS_EXPORT int64_t ts_merge_words(int64_t rows);
+TS_EXPORT ts_status ts_merge_rows(const ts_merge_args* args);
 // Consumes the verdict in `state`. Sets `notice` when an overflow leaves the scale at its floor.
 TS_EXPORT ts_status ts_update_scale(ts_context context, ts_tensor state, ts_tensor scale,
                                     ts_tensor notice);

@@ -112,6 +112,9 @@ void Clip(Tensor& workspace, const Tensors& grads, const Tensor& sums, const Ten
           const OptionalTensor& alarm, const Numbers& numbers) {
   catching([&] {
     Grads views(grads);
+    if constexpr (!std::is_same_v<Grads, Views>) {
+      if (!views.sparse.empty()) throw std::invalid_argument("a gradient is not dense");
+    }
     clip(workspace, views, sums, norms, alarm, numbers);
     if (numbers[5] & TS_APPLY) views.mark_written();
   });
@@ -157,6 +160,16 @@ void CountHolders(Tensor& counts, const Tensors& tensors, const Numbers&) {
   });
 }
 
+// The rows of sparse gradients are counted anew in each step, so they get a workspace of their own.
+void step(const Tensor& workspace, ts_step_args args, int64_t rule) {
+  if (args.sparse_count == 0) return check(ts_step(&args, rule));
+  int64_t words = 0;
+  check(ts_step_words(&args, rule, &words));
+  const Scratch scratch(workspace, args.pass.context.stream, words);
+  args.pass.workspace = scratch;
+  check(ts_step(&args, rule));
+}
+
 // Its numbers are the rule, scopes, seed, whether to mark the weights, stamp, alarm time and
 // phases. With `Own` it steps the parameters that `weights` hold, each by its own gradient. `grads`
 // then hold the optimizer's other parameters, which must have none.
@@ -172,7 +185,7 @@ void Step(Tensor& workspace, const Tensors& grads, const Tensor& sums, const Ten
     if (Own && ts_list(HeldViews<true>(grads)).size)
       throw std::invalid_argument("a gradient is new");
     std::conditional_t<Own, HeldViews<false>, Views> weight_views(weights);
-    const std::conditional_t<Own, HeldViews<true>, Views> grad_views(Own ? weights : grads);
+    const std::conditional_t<Own, HeldViews<true>, GradientViews> grad_views(Own ? weights : grads);
     const Views rate_views(rates);
     thread_local std::vector<ts_tensor> storage;
     const HeldState state_views(state, storage);
@@ -190,9 +203,23 @@ void Step(Tensor& workspace, const Tensors& grads, const Tensor& sums, const Ten
                             view(present),
                             numbers[1],
                             numbers[4],
-                            numbers[2]};
-    check(ts_step(&args, numbers[0]));
+                            numbers[2],
+                            grad_views.sparse.data(),
+                            static_cast<int64_t>(grad_views.sparse.size())};
+    step(workspace, args, numbers[0]);
     if (numbers[3] && (call.phases() & TS_APPLY)) weight_views.mark_written();
+  });
+}
+
+void MergeRows(Tensor& merged, const Tensor& grad, const Numbers& numbers) {
+  catching([&] {
+    const phi::SelectedRows* own = selected_rows(grad.impl().get());
+    if (own == nullptr) throw std::invalid_argument("the gradient is no SelectedRows");
+    const ts_context context = Call(merged, numbers, 0).context();
+    const Scratch scratch(merged, context.stream, ts_merge_words(own->rows().size()));
+    const ts_merge_args args{context,       scratch,      view(merged), view(own->value()),
+                             rows_of(*own), own->height()};
+    check(ts_merge_rows(&args));
   });
 }
 
@@ -375,6 +402,7 @@ TS_BUILD_OP(count_holders, CountHolders, "Counts", paddle::Vec("Tensors"));
       paddle::Optional("Notice"), paddle::Optional("Present")
 TS_BUILD_OP(step, Step<false>, "Workspace", TS_STEP_INPUTS);
 TS_BUILD_OP(step_parameters, Step<true>, "Workspace", TS_STEP_INPUTS);
+TS_BUILD_OP(merge_rows, MergeRows, "Merged", "Sparse");
 TS_BUILD_OP(pack, Pack, "Packed", paddle::Vec("Arrays"));
 TS_BUILD_OP(unpack, Unpack, "Values", "Packed");
 TS_BUILD_OP(update_scale, UpdateScale, "State", "Scale", paddle::Optional("Notice"));

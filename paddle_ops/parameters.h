@@ -2,7 +2,7 @@
 // takes over a microsecond to pass each tensor of a list, and as long to give Python a gradient.
 #pragma once
 
-#include "tensors.h"
+#include "sparse.h"
 
 // libpaddle exports this, but the wheel lacks its header.
 namespace egr {
@@ -43,18 +43,22 @@ class HeldViews {
     memory_.reserve(contents_.size());
     items_.reserve(contents_.size());
     for (auto& contents : contents_) {
-      if (!phi::DenseTensor::classof(contents.get()))
-        throw std::invalid_argument("a tensor is not dense");
-      const auto& dense = static_cast<const phi::DenseTensor&>(*contents);
+      const bool is_dense = phi::DenseTensor::classof(contents.get());
+      const auto* own = OfGradients && !is_dense ? selected_rows(contents.get()) : nullptr;
+      if (!is_dense && own == nullptr) throw std::invalid_argument("a tensor is not dense");
+      const auto& dense = own ? own->value() : static_cast<const phi::DenseTensor&>(*contents);
       if (OfGradients && Protected::memory_of(dense) == nullptr) {  // It has been cleared.
         contents = nullptr;
         continue;
       }
+      if (own) sparse.push_back({int64_t(items_.size()), rows_of(*own)});
       memory_.push_back(Protected::memory_of(dense));
       items_.emplace_back(view(dense)).contiguous = is_row_major(dense.meta());
     }
   }
   operator ts_list() const { return {items_.data(), static_cast<int64_t>(items_.size())}; }
+
+  std::vector<ts_sparse> sparse;  // the gradients whose views show only their values
 
   void mark_written() {
     for (const auto& contents : contents_) {

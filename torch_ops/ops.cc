@@ -1,5 +1,6 @@
 // torch.ops.twinstep: translates tensors and calls the C ABI. No arithmetic, no CUDA headers.
 #include <ATen/Parallel.h>
+#include <c10/util/accumulate.h>
 #include <dlfcn.h>
 #include <torch/library.h>
 
@@ -77,6 +78,9 @@ void clip(const Tensor& workspace, TensorList grads, const Tensor& sums, const T
           const OptionalTensor& alarm, double norm_type, double limit, double eps, int64_t always,
           int64_t alarm_time, int64_t phases, int64_t threads) {
   List views(grads);
+  if constexpr (!std::is_same_v<List, Views>) {
+    TORCH_CHECK_VALUE(views.sparse.empty(), "twinstep: a gradient is not dense");
+  }
   const ts_pass p = pass(workspace, views, sums, norms, phases, threads, alarm, alarm_time);
   check(ts_clip(&p, norm_type, limit, eps, always != 0));
   if (!(phases & TS_APPLY)) return;
@@ -111,24 +115,41 @@ void step(const Tensor& workspace, TensorList grads, const Tensor& sums, const T
   const List grad_views(kOwn ? weights : grads);
   thread_local std::vector<ts_tensor> storage;
   const HeldState state_views(state, storage);
-  const ts_step_args args{
-      pass(workspace, grad_views, sums, norms, phases, threads, alarm, alarm_time),
-      weight_views,
-      state_views,
-      rate_views,
-      view(plan),
-      view(settings),
-      view(counters),
-      view(scale),
-      view(found_inf),
-      view(verdict),
-      view(notice),
-      view(present),
-      scopes,
-      stamp,
-      seed};
+  ts_step_args args{pass(workspace, grad_views, sums, norms, phases, threads, alarm, alarm_time),
+                    weight_views,
+                    state_views,
+                    rate_views,
+                    view(plan),
+                    view(settings),
+                    view(counters),
+                    view(scale),
+                    view(found_inf),
+                    view(verdict),
+                    view(notice),
+                    view(present),
+                    scopes,
+                    stamp,
+                    seed,
+                    grad_views.sparse.data(),
+                    static_cast<int64_t>(grad_views.sparse.size())};
+  Tensor scratch;  // The rows of sparse gradients are counted anew in each step.
+  if (int64_t words = 0; args.sparse_count != 0) {
+    check(ts_step_words(&args, rule, &words));
+    args.pass.workspace = view(scratch = workspace.new_empty({words}));
+  }
   check(ts_step(&args, rule));
   if (marks_weights && (phases & TS_APPLY)) mark_written(weights);
+}
+
+void merge_rows(const Tensor& merged, const Tensor& grad, int64_t threads) {
+  const Gradients views(grad);
+  TORCH_CHECK_VALUE(!views.sparse.empty(), "twinstep: the gradient is not sparse");
+  const ts_tensor rows = views.sparse[0].rows;
+  const Tensor scratch = merged.new_empty({ts_merge_words(rows.numel)}, at::kLong);
+  const int64_t height = c10::multiply_integers(grad.sizes().slice(0, grad.sparse_dim()));
+  const ts_merge_args args{context(merged, threads), view(scratch), view(merged),
+                           ts_list(views).items[0],  rows,          height};
+  check(ts_merge_rows(&args));
 }
 
 void pack(const Tensor& packed, TensorList arrays, int64_t rule, int64_t threads) {
@@ -306,8 +327,9 @@ TORCH_LIBRARY(twinstep, library) {
       "Tensor settings, Tensor(g!) counters, Tensor? scale, Tensor? found_inf, "
       "Tensor(h!)? verdict, Tensor(j!)? alarm, Tensor(i!)? notice, Tensor? present, int rule, "
       "int scopes, int seed, int marks_weights, int stamp, int alarm_time, int phases";
-  define(library, "step", step_arguments, TORCH_FN(step<Views>));
+  define(library, "step", step_arguments, TORCH_FN(step<Gradients>));
   define(library, "step_parameters", step_arguments, TORCH_FN(step<OwnGradients>));
+  define(library, "merge_rows", "Tensor(a!) merged, Tensor grad", TORCH_FN(merge_rows));
   define(library, "pack", "Tensor(a!) packed, Tensor[] arrays, int rule", TORCH_FN(pack));
   define(library, "unpack", "Tensor(a!) values, Tensor packed, int rule, int arrays, int which",
          TORCH_FN(unpack));

@@ -94,9 +94,43 @@ class Views {
   std::vector<ts_tensor> items_;
 };
 
+// The views of a step's gradients, of which a sparse one shows its values.
+class Gradients {
+ public:
+  explicit Gradients(TensorList grads) {
+    for (const Tensor& t : grads) prefetch(t);
+    for (const Tensor& t : grads) prefetch_storage(t);
+    items_.reserve(grads.size());
+    for (const Tensor& t : grads) add(t);
+  }
+  operator ts_list() const { return {items_.data(), static_cast<int64_t>(items_.size())}; }
+
+  std::vector<ts_sparse> sparse;
+
+ protected:
+  Gradients() = default;
+
+  // With several sparse axes, the rows are numbered through all of them.
+  void add(const Tensor& grad) {
+    if (!grad.is_sparse()) return items_.push_back(view(grad));
+    const Tensor indices = grad._indices();
+    Tensor rows = indices.size(0) == 0 ? indices.new_zeros({1, indices.size(1)}) : indices;
+    for (int64_t axis = 1; axis < indices.size(0); ++axis) {
+      rows = indices.select(0, axis).add(rows.select(0, 0), grad.size(axis)).unsqueeze(0);
+    }
+    sparse.push_back({int64_t(items_.size()), view(parts_.emplace_back(rows.contiguous()))});
+    items_.push_back(view(parts_.emplace_back(grad._values().contiguous())));
+  }
+
+  std::vector<ts_tensor> items_;
+
+ private:
+  std::vector<Tensor> parts_;
+};
+
 // The views of those gradients that some parameters have. Reading `grad` in Python and passing the
 // list takes several times as long.
-class OwnGradients {
+class OwnGradients : public Gradients {
  public:
   explicit OwnGradients(TensorList params) {
     for (const Tensor& param : params) prefetch(param);
@@ -109,14 +143,14 @@ class OwnGradients {
       const Tensor& grad = grad_of(param);
       if (!grad.defined()) continue;
       // The dispatcher has seen the parameter, but not its gradient, which may be a subclass.
-      TORCH_CHECK_VALUE(grad.key_set() == param.key_set() && !param.is_nested(),
+      const bool is_sparse = grad.is_sparse() && !grad.unsafeGetTensorImpl()->is_python_dispatch();
+      TORCH_CHECK_VALUE((grad.key_set() == param.key_set() || is_sparse) && !param.is_nested(),
                         "twinstep: a gradient is another kind of tensor than its parameter");
       const c10::TensorImpl& impl = *grad.unsafeGetTensorImpl();
       memory_.emplace_back(impl.unsafe_storage(), impl.version_counter());
-      items_.push_back(view(grad));
+      add(grad);
     }
   }
-  operator ts_list() const { return {items_.data(), static_cast<int64_t>(items_.size())}; }
 
   void mark_written() {
     for (auto& [storage, version] : memory_) {
@@ -127,7 +161,6 @@ class OwnGradients {
  private:
   static const Tensor& grad_of(const Tensor& param) { return param.unsafeGetTensorImpl()->grad(); }
 
-  std::vector<ts_tensor> items_;
   // The memory must outlast the kernels. A reference to the tensor itself would take the GIL.
   std::vector<std::pair<c10::Storage, c10::VariableVersion>> memory_;
 };

@@ -2,7 +2,7 @@
 #include <functional>
 
 #include "dispatch.h"
-#include "state_checks.h"
+#include "sparse_checks.h"
 
 namespace twinstep {
 namespace {
@@ -82,7 +82,8 @@ class JobBuilder {
     job.verdict = checked_scalar<double>(verdict, "verdict", device, {TS_FLOAT64});
   }
 
-  void run() {
+  // `merged` runs first, once all has been checked.
+  void run(const MergedGradients* merged = nullptr) {
     job.entries = entries.data();
     job.entry_count = entries.size();
     job.rows = rows.data();
@@ -94,7 +95,9 @@ class JobBuilder {
     job.decisions = reinterpret_cast<Decision*>(base + layout.decisions);
     job.entry_sums = reinterpret_cast<double*>(base + layout.entry_sums);
     job.tile_sums = reinterpret_cast<double*>(base + layout.tile_sums);
-    if (job.phases != 0) backend_.run({device, pass_.context}, job);
+    if (job.phases == 0) return;
+    if (merged != nullptr) merged->run(backend_, {device, pass_.context});
+    backend_.run({device, pass_.context}, job);
   }
 
  private:
@@ -125,21 +128,19 @@ void add_rows(JobBuilder& builder, const ts_step_args& args) {
 }
 
 void bind_weights(JobBuilder& builder, const ts_step_args& args) {
-  const auto [plans, count] = checked_rows<ts_plan_row>(args.plan, "plan", TS_INT64);
-  if (args.weights.size != count || args.pass.grads.size != count) {
-    refuse("got ", args.weights.size, " weights and ", args.pass.grads.size, " grads for ", count,
-           " rows of the plan");
-  }
+  const auto [plans, count] = checked_plan(args);
   const StateTensors state(args.state, backend_for(builder.device), builder.device);
   const auto below = [](int64_t index, int64_t size) { return index >= 0 && index < size; };
-  for (int64_t i = 0; i < count; ++i) {
+  for (int64_t i = 0, sparse = 0; i < count; ++i) {
     const ts_tensor &weight = args.weights.items[i], &grad = args.pass.grads.items[i];
     const ts_plan_row& plan = plans[i];
     check_tensor(weight, {"weights", i}, builder.device, kFloats,
                  /*any_address=*/builder.device == TS_HOST);
-    if (grad.numel != weight.numel ||  // With a predicate, `equal` makes no call of memcmp.
-        !std::equal(grad.shape, grad.shape + grad.ndim, weight.shape, weight.shape + weight.ndim,
-                    std::equal_to())) {
+    if (sparse < args.sparse_count && args.sparse[sparse].index == i) {
+      ++sparse;                               // MergedGradients has checked its shape.
+    } else if (grad.numel != weight.numel ||  // With a predicate, `equal` makes no call of memcmp.
+               !std::equal(grad.shape, grad.shape + grad.ndim, weight.shape,
+                           weight.shape + weight.ndim, std::equal_to())) {
       refuse(Name("grads", i), " must have shape ", shape_text(weight), ", got ", shape_text(grad));
     }
     if (weight.numel != plan.numel || weight.dtype != plan.weight_dtype ||
@@ -187,7 +188,7 @@ void bind_weights(JobBuilder& builder, const ts_step_args& args) {
   }
 }
 
-void run_step(const ts_step_args& args, int rule) {
+void run_step(const ts_step_args& args, int rule, const MergedGradients* merged = nullptr) {
   JobBuilder builder(args.pass, Action::kStep, 2, args.scopes);
   Job& job = builder.job;
   job.finishes = rule == TS_FINISH;
@@ -210,7 +211,29 @@ void run_step(const ts_step_args& args, int rule) {
   }
   job.stamp = args.stamp;
   job.seed = args.seed;
-  builder.run();
+  if (merged != nullptr) merged->bind(builder.entries);
+  builder.run(merged);
+}
+
+// Returns the size of the workspace, of which `room` has given the first part to `merged`.
+int64_t words_with(const ts_step_args& args, const MergedGradients& merged, const Room& room) {
+  const ts_list grads = merged.grads();
+  int64_t elements = 0;
+  for (int64_t i = 0; i < grads.size; ++i) elements += grads.items[i].numel;
+  const int64_t rows = args.settings.numel / (sizeof(ts_settings) / 8);
+  return room.words() + ts_workspace_words(grads.size, elements, rows);
+}
+
+void run_sparse_step(ts_step_args args, int rule) {
+  ts_tensor& workspace = args.pass.workspace;
+  Room room(checked_array<void>(workspace, "workspace", workspace.device, {TS_INT64}, 1));
+  const MergedGradients merged(args, rule, room);
+  workspace.data = checked_array<int64_t>(workspace, "workspace", workspace.device, {TS_INT64},
+                                          words_with(args, merged, room)) +
+                   room.words();
+  workspace.numel -= room.words();
+  args.pass.grads = merged.grads();
+  run_step(args, rule, &merged);
 }
 
 }  // namespace
@@ -258,7 +281,40 @@ ts_status ts_unscale(const ts_pass* pass, ts_tensor scale, ts_tensor verdict) {
 ts_status ts_step(const ts_step_args* args, int64_t code) {
   return catching([&] {
     if (code != TS_PREPARE && code != TS_FINISH) check_rule(code);
-    run_step(*args, code);
+    args->sparse_count == 0 ? run_step(*args, code) : run_sparse_step(*args, code);
+  });
+}
+
+ts_status ts_step_words(const ts_step_args* args, int64_t rule, int64_t* words) {
+  return catching([&] {
+    Room room;
+    const MergedGradients merged(*args, rule, room);
+    *words = words_with(*args, merged, room);
+  });
+}
+
+int64_t ts_merge_words(int64_t rows) {
+  Room room;
+  Merge merge{};
+  merge.count = rows;
+  place_groups(merge, room);
+  room.take<int64_t>(rows + 1);  // for row numbers from the host
+  return room.words();
+}
+
+ts_status ts_merge_rows(const ts_merge_args* args) {
+  return catching([&] {
+    const int device = args->workspace.device;
+    const ts_tensor both[] = {args->merged, args->values};
+    PlannedMerge planned(args->values, args->rows, args->height, device, "the gradient");
+    if (args->height < (planned.merge.count != 0)) refuse("the gradient's weight has no rows");
+    planned.merge.merged =
+        checked_array<void>(args->merged, "merged", device, {both[1].dtype}, both[1].numel);
+    check_disjoint({both, 2}, "(merged, values)");
+    Room room(checked_array<void>(args->workspace, "workspace", device, {TS_INT64},
+                                  ts_merge_words(args->rows.numel)));
+    planned.place(room);
+    planned.run(backend_for(device), {device, args->context});
   });
 }
 

@@ -99,6 +99,15 @@ inline void bind_count(Entry& entry, const ts_plan_row& plan, const StateTensors
   entry.step_dtype = state.at(plan.step_at).dtype;
 }
 
+inline std::pair<const ts_plan_row*, int64_t> checked_plan(const ts_step_args& args) {
+  const auto [plans, count] = checked_rows<ts_plan_row>(args.plan, "plan", TS_INT64);
+  if (args.weights.size != count || args.pass.grads.size != count) {
+    refuse("got ", args.weights.size, " weights and ", args.pass.grads.size, " grads for ", count,
+           " rows of the plan");
+  }
+  return {plans, count};
+}
+
 inline void check_rule(int64_t code) {
   if (code < 0 || code >= Rules::kCount) refuse("unknown update rule ", code);
 }

@@ -11,6 +11,7 @@
 #include "kernels.h"
 #include "pool.h"
 #include "prefetch.h"
+#include "sparse.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -126,7 +127,9 @@ void apply(const Job& job, const Kernels& kernels, ts_context context) {
   for_each_range(job, context, [&](int64_t i, int64_t begin, int64_t end) {
     const Decision& decision = job.decisions[i];
     if (!decision.active) return;
-    if (job.updates()) {
+    if (job.updates() && job.entries[i].kept != nullptr) {
+      update_sparse(kernels, job.rule, job.entries[i], begin, end, decision);
+    } else if (job.updates()) {
       if (end == job.entries[i].numel && i + 1 < job.entry_count) {
         // A tiny tensor is done before the next one's memory can arrive.
         const Entry& next = job.entries[std::min(i + (end < 128 ? 4 : 1), job.entry_count - 1)];
@@ -211,6 +214,11 @@ class CpuBackend final : public Backend {
     twinstep::for_each_range(job.numel, 32 * kTile, threads, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) job.round(i);
     });
+  }
+
+  void merge(Place place, const Merge& merge) const override {
+    const DefaultFloatMode mode;
+    run_merge(place.context, merge);
   }
 
   void mix(Place place, const Mix& job) const override {

@@ -7,6 +7,7 @@
 #include "fp8/launch.cuh"
 #include "matrix.cuh"
 #include "pinned.h"
+#include "sparse.cuh"
 #include "table.cuh"
 #include "update.cuh"
 
@@ -71,6 +72,10 @@ class CudaBackend final : public Backend {
   void narrow(Place place, const Narrowing& job) const override {
     const int64_t blocks = job.numel / (8 * kTileThreads) + 1;
     Launcher(place).launch("launch the narrowing kernel", narrow_kernel, blocks, kTileThreads, job);
+  }
+
+  void merge(Place place, const Merge& merge) const override {
+    launch_merge(Launcher(place), merge);
   }
 
   void mix(Place place, const Mix& mix) const override { launch_mix(Launcher(place), mix); }

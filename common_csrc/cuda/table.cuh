@@ -1,6 +1,6 @@
 // Brings a job's entries to the device, as kernel arguments.
 //
-// An entry is 32 columns of 32 bits. Many are the same in all entries: null pointers, flags, and
+// An entry is 34 columns of 32 bits. Many are the same in all entries: null pointers, flags, and
 // the upper halves of sizes and addresses. Those travel once, so that a launch holds more entries.
 #pragma once
 

@@ -3,8 +3,10 @@
 // own tensors alone.
 #pragma once
 
+#include <tuple>
 #include <vector>
 
+#include "../step/sparse_job.h"
 #include "update_packed.cuh"
 #include "update_plain.cuh"
 
@@ -18,18 +20,23 @@ struct TileRange {
   TS_INLINE int64_t pieces() const { return count << cuts; }
 };
 
+// Calls body(entry, decision, piece) for each piece of a tensor that is to be stepped.
+template <class Body>
+__device__ __forceinline__ void for_each_piece(const Job& job, TileRange tiles, Body body) {
+  for_each_by_warp(tiles.pieces(), [&](int64_t number) {
+    const Tile tile = find_tile(job, tiles.first + (number >> tiles.cuts));
+    const Decision& decision = job.decisions[tile.index];
+    const int size = kTile >> tiles.cuts, skipped = (number & ((1 << tiles.cuts) - 1)) * size;
+    const Piece piece{tile.begin + skipped, at_most(tile.count - skipped, size)};
+    if (piece.count > 0 && decision.active) body(job.entries[tile.index], decision, piece);
+  });
+}
+
 // `F` is a KnownFormat, or Format for the general kernels, which go element by element.
 template <class Rule, class F, bool Packed>
 __global__ void __launch_bounds__(kTileThreads, 1)
     update_kernel(const __grid_constant__ Job job, TileRange tiles) {
-  for_each_by_warp(tiles.pieces(), [&](int64_t number) {
-    const Tile tile = find_tile(job, tiles.first + (number >> tiles.cuts));
-    const Entry& entry = job.entries[tile.index];
-    const Decision& decision = job.decisions[tile.index];
-    const int size = kTile >> tiles.cuts, skipped = (number & ((1 << tiles.cuts) - 1)) * size;
-    Piece piece{tile.begin + skipped, at_most(tile.count - skipped, size)};
-    if (piece.count <= 0 || !decision.active) return;
-
+  for_each_piece(job, tiles, [&](const Entry& entry, const Decision& decision, Piece piece) {
     F format{};
     if constexpr (std::is_same_v<F, Format>) {
       format = entry.format;
@@ -47,6 +54,18 @@ __global__ void __launch_bounds__(kTileThreads, 1)
       step_packed_elements<Rule>(entry, format, decision, piece);
     } else {
       step_plain_elements<Rule>(entry, format, decision, piece);
+    }
+  });
+}
+
+template <class Rule>
+__global__ void __launch_bounds__(kTileThreads, 1)
+    sparse_update_kernel(const __grid_constant__ Job job, TileRange tiles) {
+  for_each_piece(job, tiles, [&](const Entry& e, const Decision& decision, Piece piece) {
+#pragma unroll 1
+    for (int64_t i = piece.begin + lane(); i < piece.begin + piece.count; i += kWarp) {
+      if (e.kept[i / e.width] < 0) continue;
+      step_element<Rule>(row_at_position(e, i / e.width), e.format, decision, i % e.width);
     }
   });
 }
@@ -113,14 +132,15 @@ class Updates {
     return addresses % 16 == 0 && !e.needs_checks();
   }
 
-  static std::pair<uint32_t, bool> kind_of(const Entry& e) {
-    return {bit_cast<uint32_t>(e.format), suits_rows(e)};
+  static std::tuple<uint32_t, bool, bool> kind_of(const Entry& e) {
+    return {bit_cast<uint32_t>(e.format), suits_rows(e), e.kept != nullptr};
   }
 
   size_t launch_for(const Entry& e) {
     UpdateKernel kernel = nullptr;
     Rules::visit_loops(job_.rule, [&](auto rule) {
       kernel = update_kernel_for<decltype(rule)>(e.format, suits_rows(e));
+      if (e.kept != nullptr) kernel = sparse_update_kernel<decltype(rule)>;
     });
     size_t launch = 0;
     while (launch < launches_.size() && launches_[launch].kernel != kernel) ++launch;

@@ -66,6 +66,8 @@ PYBIND11_MODULE(_core, m) {
                                {"prepared", TS_AS_PREPARED}};
   m.attr("COUNTED") =
       Codes{{"nowhere", TS_NOWHERE}, {"everywhere", TS_EVERYWHERE}, {"in slot", TS_IN_SLOT}};
+  m.attr("SPARSE_KINDS") =
+      Codes{{"all rows", TS_ALL_ROWS}, {"own rows", TS_OWN_ROWS}, {"refused", TS_ONLY_DENSE}};
   m.attr("OVERFLOW") = int{TS_OVERFLOW};
   m.attr("PREPARE") = int{TS_PREPARE};
   m.attr("FINISH") = int{TS_FINISH};

@@ -66,7 +66,8 @@ inline py::tuple plan_fields() {
                              TS_FIELD(power_at[1]), TS_FIELD(replay_at),    TS_FIELD(replay_offset),
                              TS_FIELD(clip_at),     TS_FIELD(clip_offset),  TS_FIELD(origin),
                              TS_FIELD(counted),     TS_FIELD(l1),           TS_FIELD(shape),
-                             TS_FIELD(clip),        TS_FIELD(written),      TS_FIELD(master_wins)});
+                             TS_FIELD(clip),        TS_FIELD(written),      TS_FIELD(master_wins),
+                             TS_FIELD(sparse)});
 }
 
 inline py::tuple clip_state_fields() {

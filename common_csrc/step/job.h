@@ -33,7 +33,12 @@ struct Entry {
   ts_clip_state* clip_state;
   // A GPU sorts the entries by format, but sums keep the caller's order. The caller's entry i is
   // then at `i ^ entries[i].moved`.
-  uint64_t moved;
+  uint32_t moved;
+
+  // A sparse gradient has `width` elements for each of these rows of the weight. It is merged, and
+  // -1 stands for each row that was repeated or ignored. `numel` counts the gradient's elements.
+  uint32_t width;
+  const int64_t* kept;
 
   TS_INLINE uint32_t folded_index(int64_t i) const {
     return folded(origin + static_cast<uint32_t>(i));
@@ -42,7 +47,7 @@ struct Entry {
   // The loops without checks cannot do L1 decay. They also fold one index for many elements.
   TS_INLINE bool needs_checks() const { return l1 || origin % 64 != 0; }
 };
-static_assert(sizeof(Entry) == 128);
+static_assert(sizeof(Entry) == 136);
 
 // The settings that a group of tensors shares.
 struct Row {
@@ -162,6 +167,7 @@ class PinnedMemory {
 
 struct Average;  // These two are in average_job.h.
 struct Narrowing;
+struct Merge;  // in sparse_job.h
 
 // Back ends report a failure of the device by throwing.
 class Backend {
@@ -172,6 +178,7 @@ class Backend {
   virtual void repack(Place place, const Repack& repack) const = 0;
   virtual void average(Place place, const Average& average) const = 0;
   virtual void narrow(Place place, const Narrowing& narrowing) const = 0;
+  virtual void merge(Place place, const Merge& merge) const = 0;
   virtual void mix(Place place, const Mix& mix) const = 0;
   // Null for a back end that runs on the host.
   virtual const PinnedMemory* pinned_memory() const = 0;

@@ -29,6 +29,7 @@ PLAN_FIELDS: tuple[str, ...]  # the columns of ts_plan_row
 CLIP_STATE_FIELDS: tuple[str, ...]  # those of ts_clip_state
 COUNTER_FIELDS: tuple[str, ...]  # those of ts_counters
 CLIP_KINDS: dict[str, int]
+SPARSE_KINDS: dict[str, int]
 COUNTED: dict[str, int]
 OVERFLOW: int  # the outcome of a step whose gradients were not finite
 PREPARE: int  # what `step` takes in place of a rule's code, to stop before the update

@@ -75,6 +75,7 @@ class PretendGpu final : public twinstep::Backend, twinstep::PinnedMemory {
   void narrow(Place, const twinstep::Narrowing& job) const override {
     forward(&Backend::narrow, job);
   }
+  void merge(Place, const twinstep::Merge& job) const override { forward(&Backend::merge, job); }
   void mix(Place, const twinstep::Mix& job) const override { forward(&Backend::mix, job); }
 
   const PinnedMemory* pinned_memory() const override { return this; }

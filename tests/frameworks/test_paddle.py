@@ -171,8 +171,6 @@ def test_sparse_gradients_step_as_dense_ones_with_stock_adam(d, paddle):
         results.append([d.numpy(embedding.weight)])
     assert relative_error(*results) < 1e-5  # stock takes 1 - beta2 in float32
     embedding(paddle.to_tensor([1])).sum().backward()
-    with pytest.raises(ValueError, match="lazy_mode"):
-        d.optimizer([embedding.weight], lazy_mode=True).step()
 
 
 def test_a_frozen_parameter_ignores_a_stale_gradient(d):

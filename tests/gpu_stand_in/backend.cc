@@ -4,6 +4,7 @@
 
 #include "gpus.h"
 #include "step/average_job.h"
+#include "step/sparse_job.h"
 
 using namespace stand_in;
 using namespace twinstep;
@@ -61,6 +62,12 @@ class CheckedBackend final : public Backend {
 
   void update_scale(Place place, const ScaleUpdate& update) const override {
     launch(&Backend::update_scale, place, update, update.state, update.notice);
+  }
+
+  void merge(Place place, const Merge& merge) const override {
+    if (merge.count != 0 && gpu_of(merge.rows) != place.device)
+      fault("row numbers are not on the GPU");
+    launch(&Backend::merge, place, merge, merge.kept);
   }
 
   void write(Place place, const Write& given) const override {

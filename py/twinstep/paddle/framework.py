@@ -15,7 +15,6 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 from paddle.base.framework import _current_expected_place, _dygraph_place_guard, global_var
-from paddle.nn.clip import merge_selected_rows
 
 from twinstep._core import attributes, hash_of_list
 from twinstep.core.framework.base import Framework, OperatorCall, Parts, Refused
@@ -332,15 +331,21 @@ class Paddle(Framework):
     def any_frozen(self, params: list[Tensor]) -> bool:
         return any(attributes(params, "stop_gradient", False))
 
-    def merge_sparse(self, grad: Tensor) -> Tensor:
+    def is_sparse(self, grad: Tensor) -> bool:
+        return bool(grad.is_selected_rows())
+
+    def sparse_values(self, grad: Tensor) -> Tensor:
         if not grad.is_selected_rows():
             kind = "distributed" if grad.is_dist() else "sparse COO or CSR"
             raise TypeError(f"twinstep takes dense and SelectedRows gradients, got a {kind} tensor")
-        with self.working_on(grad.place):
-            return merge_selected_rows(grad)
-
-    def sparse_values(self, grad: Tensor) -> Tensor:
+        if not grad.shape[0]:  # Paddle shares no memory of a gradient without rows.
+            return self.empty(grad.shape, self.dtype(grad), self.device(grad))
         return grad._get_tensor_from_selected_rows()
+
+    def with_values(self, grad: Tensor, values: Tensor) -> Tensor:
+        if self.numel(values):
+            self.assign(self.sparse_values(grad), values)
+        return grad
 
     def has_ranks(self) -> bool:
         return bool(paddle.distributed.is_initialized())

@@ -186,16 +186,21 @@ class Torch(Framework):
     def is_trained(self, param: Tensor) -> bool:
         return bool(param.requires_grad)
 
-    def merge_sparse(self, grad: Tensor) -> Tensor:
-        if _is_wrapper(grad) or not grad.is_sparse:
+    def is_sparse(self, grad: Tensor) -> bool:
+        return not _is_wrapper(grad) and grad.is_sparse
+
+    def sparse_values(self, grad: Tensor) -> Tensor:
+        if not self.is_sparse(grad):
             raise TypeError(
                 f"twinstep takes dense and sparse COO gradients, got a {type(grad).__name__} "
                 f"with layout {grad.layout}"
             )
-        return grad.coalesce()
-
-    def sparse_values(self, grad: Tensor) -> Tensor:
         return grad._values()
+
+    def with_values(self, grad: Tensor, values: Tensor) -> Tensor:
+        """Autograd may have given the old values' memory to another gradient too."""
+        flags = {"is_coalesced": grad.is_coalesced(), "check_invariants": False}
+        return torch.sparse_coo_tensor(grad._indices(), values, grad.shape, **flags)
 
     def has_ranks(self) -> bool:
         return ranks.initialized()

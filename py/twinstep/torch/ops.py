@@ -44,7 +44,7 @@ OPS = {
     name: getattr(torch.ops.twinstep, name).default
     for name in (
         *("norm", "clip", "unscale", "hold", "step", "pack", "unpack", "update_scale", "write"),
-        *("clip_parameters", "step_parameters", "average", "narrow", "mix"),
+        *("clip_parameters", "step_parameters", "average", "narrow", "mix", "merge_rows"),
         *("fp8_quantize", "fp8_dequantize", "fp8_collect", "fp8_update"),
         *("fp8_choose_scale", "fp8_cast_operand", "fp8_widen", "fp8_finish"),
     )

@@ -221,12 +221,25 @@ class Framework(ABC):
         return False
 
     @abstractmethod
-    def merge_sparse(self, grad: Tensor) -> Tensor:
-        """A sparse gradient with each index once. Raises TypeError for other kinds of tensor."""
+    def is_sparse(self, grad: Tensor) -> bool:
+        """Whether it is the kind of sparse gradient that the operators take."""
 
     @abstractmethod
     def sparse_values(self, grad: Tensor) -> Tensor:
-        """The stored values of a merged sparse gradient, sharing its memory."""
+        """A sparse gradient's values, in its memory. Raises TypeError for other kinds of tensor."""
+
+    @abstractmethod
+    def with_values(self, grad: Tensor, values: Tensor) -> Tensor:
+        """A sparse gradient with the same rows, which may be `grad` itself."""
+
+    def merged_values(self, grad: Tensor) -> Tensor:
+        """New values for a sparse gradient: a row's first place has its sum, and its others 0."""
+        values = self.sparse_values(grad)
+        self.check_float("a sparse gradient", values)
+        merged = self.empty(values.shape, self.dtype(values), device := self.device(values))
+        if self.numel(merged):
+            self.without_grad(self.run, "merge_rows", device, (merged, grad), ())
+        return merged
 
     @abstractmethod
     def has_ranks(self) -> bool:

@@ -68,7 +68,9 @@ def writable(fw: Framework, params: Sequence[Tensor], grads: Grads) -> Grads:
     def each_once(param: Tensor, grad: Tensor) -> Tensor:
         if fw.all_dense([grad]):
             return fw.copy(grad) if is_expanded(fw, grad) else grad
-        return fw.merge_sparse(grad) if fw.local(grad) is grad else fw.reduced(param, grad)
+        if fw.local(grad) is grad:
+            return fw.with_values(grad, fw.merged_values(grad))
+        return fw.reduced(param, grad)
 
     # A parameter that is listed twice must not get two copies, which would both count.
     pairs = {id(p): (p, g) for p, g in zip(params, grads, strict=True) if g is not None}

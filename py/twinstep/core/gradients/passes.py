@@ -37,7 +37,7 @@ _is_present = functools.partial(operator.is_not, None)
 
 def _stored_values(fw: Framework, sparse: Tensor, written: bool) -> Tensor:
     """A gradient that will be written is `writable` already."""
-    return fw.sparse_values(sparse if written else fw.merge_sparse(sparse))
+    return fw.sparse_values(sparse) if written else fw.merged_values(sparse)
 
 
 class _Batch(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
+from itertools import compress, filterfalse
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -67,7 +67,12 @@ class Batch:
         fw, operands = self.fw, list[Any](lasting)
         operands[_GRADS] = grads = list(compress(step.grads, self.chosen))
         operands[_SCALE:_ALARM] = step.scaling[:3]
-        if not (is_staged or fw.ops_see_strides or fw.ops_can_judge(grads + self.weights)):
+        if not (
+            is_staged
+            or fw.ops_see_strides
+            or fw.ops_can_judge(grads + self.weights)
+            or fw.ops_can_judge([*filterfalse(fw.is_sparse, grads), *self.weights])
+        ):
             raise Refused("a tensor is not dense and contiguous")
         step.operands[self] = operands
 
@@ -85,15 +90,32 @@ class Batch:
         """Puts the weights and gradients into the order of their state, copying where it must."""
         fw, operands, staging = self.fw, step.operands[self], Staging(self.fw)
         weights, grads = list(self.weights), operands[_GRADS]
-        if not fw.all_dense(grads):
-            raise Refused("a gradient is not dense")
+        sparse = {} if fw.all_dense(grads) else self._set_aside_sparse(grads)
         for i, order in self.orders:
             if not len(order) == weights[i].ndim == grads[i].ndim:
                 raise Refused("a weight or a gradient has changed its shape")
             weights[i], grads[i] = fw.permute(weights[i], order), fw.permute(grads[i], order)
         operands[_WEIGHTS] = staging.contiguous(weights, True)
-        operands[_GRADS] = staging.contiguous(grads, writes_grads)
+        grads = staging.contiguous(grads, writes_grads)
+        operands[_GRADS] = (
+            [sparse.get(i, grad) for i, grad in enumerate(grads)] if sparse else grads
+        )
         step.afterwards += [staging.write_back] if writes_weights and staging.copies else []
+
+    def _set_aside_sparse(self, grads: list[Any]) -> dict[int, Tensor]:
+        """Leaves a dense tensor in the place of each. Rows need their weight to be row-major."""
+        fw, sparse, ordered = self.fw, {}, dict(self.orders)
+        kinds = fw.to_numpy(self.table).reshape(-1).view(PLAN_ROW)["sparse"]
+        for i, grad in enumerate(grads):
+            if fw.is_sparse(grad) and i not in ordered:
+                sparse[i], grads[i] = grad, fw.empty([0], "float32", self.work.device)
+            elif fw.is_sparse(grad) and kinds[i] == _core.SPARSE_KINDS["own rows"]:
+                raise Refused("lazy_mode=True needs a contiguous weight for a sparse gradient")
+            elif fw.is_sparse(grad) and kinds[i] == _core.SPARSE_KINDS["all rows"]:
+                grads[i] = fw.with_values(grad, fw.merged_values(grad)).to_dense()
+        if not fw.all_dense(grads):
+            raise Refused("a gradient is not dense")
+        return sparse
 
     def fetch(self, step: Step) -> None:
         """Brings the rates and the scaler's tensors to this site's device."""

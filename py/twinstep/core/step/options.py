@@ -81,6 +81,18 @@ class Options:
             if key in group and self._with(fw, key, group[key]) != self:
                 raise ValueError(f"{key} belongs to the whole optimizer, not to one group")
 
+    def refuse_lazy_mode(self, group: "Group") -> None:
+        if group.sparse != "own rows":
+            return
+        if group.matrices is not None:
+            raise ValueError("lazy_mode=True cannot be combined with Muon, which mixes all rows")
+        if group.arrays and self.of(group).moment_dtype == "int8":
+            raise ValueError(
+                "lazy_mode=True cannot be combined with moment_dtype='int8', whose blocks span "
+                "several rows. Give the embeddings a group with moment_dtype='bfloat16', and only "
+                "that group lazy_mode=True."
+            )
+
     def of(self, group: "Group") -> "Options":
         """Returns these options with the group's own format of state, as far as it has one."""
         own = {key: value for key in FORMAT_KEYS if (value := getattr(group, key)) is not None}
@@ -125,6 +137,10 @@ class Group(NamedTuple):
     matrices: Matrices | None = None  # for a rule that has two stages
     master_weights: bool | str | None = None  # where they differ from the optimizer's
     moment_dtype: str | None = None
+    sparse: str = "all rows"  # what a sparse gradient steps: a key of `_core.SPARSE_KINDS`
+
+    def with_lazy_mode(self, lazy_mode: Any) -> "Group":
+        return self._replace(sparse="own rows") if lazy_mode else self
 
     def with_format(self, fw: Framework, settings: Mapping[str, Any]) -> "Group":
         """Adds the format of state that one of a framework's groups asks for."""

@@ -36,7 +36,7 @@ from twinstep.core.step.state import State, Steppable
 
 _EMPTY_ROW = {name: _core.NONE if "_at" in name else 0 for name in _core.PLAN_FIELDS}
 _in_order = operator.itemgetter(*_core.PLAN_FIELDS)
-_form = operator.attrgetter("arrays", "l1", "written", "counts_steps", *FORMAT_KEYS)
+_form = operator.attrgetter("arrays", "l1", "written", "counts_steps", "sparse", *FORMAT_KEYS)
 
 
 class Results(NamedTuple):
@@ -179,6 +179,7 @@ class Plan:
             "clip": _core.CLIP_KINDS[clip],
             "written": group.written,
             "master_wins": request.master_wins,
+            "sparse": _core.SPARSE_KINDS[group.sparse],
         }
         arrays = spec.arrays[: min(group.arrays, 1) if spec.is_packed else group.arrays]
         columns = {name: f"array_at[{index}]" for index, name in enumerate(arrays)}
@@ -196,7 +197,9 @@ class Plan:
             self._orders[position] = order
         if not fw.is_contiguous(fw.permute(weight, order) if order else weight):
             self._copied.append(position)
-        if order or not (fw.is_contiguous(weight) and fw.is_contiguous(grad)):
+        if order or not (
+            fw.is_contiguous(weight) and (fw.is_sparse(grad) or fw.is_contiguous(grad))
+        ):
             self._is_staged = True
 
     def _refuse_overlaps(self) -> None:
@@ -322,13 +325,14 @@ def _check_gradient(fw: Framework, wanted: StateRequest, grad: Any) -> None:
     name, spec = f"the gradient of {wanted.name}", wanted.spec
     if not fw.is_tensor(grad):
         raise TypeError(f"{name} must be a tensor, got {type(grad).__name__}")
-    if not fw.all_dense([grad]):
+    is_sparse = fw.is_sparse(grad) and wanted.group.sparse != "refused"
+    if not (is_sparse or fw.all_dense([grad])):
         raise TypeError(
             f"{name} is {fw.why_not_dense(grad)}. If it is an embedding's, build that with "
-            "sparse=False, or give its weight to a sparse optimizer."
+            "sparse=False, or step only its rows with lazy_mode=True."
         )
     fw.check_float(name, grad)
-    if tuple(grad.shape) != spec.shape:
+    if not is_sparse and tuple(grad.shape) != spec.shape:  # The operator checks the rows.
         raise ValueError(f"{name} must have shape {list(spec.shape)}, got {list(grad.shape)}")
     if spec.numel and fw.device(grad) != spec.device:
         raise ValueError(f"{name} must be on device {spec.device}, got {fw.device(grad)}")

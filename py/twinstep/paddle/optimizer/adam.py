@@ -33,7 +33,8 @@ def adam_group(optimizer: Any, settings: Mapping[str, Any], kind: Kind, lr: floa
     )
     penalty, l1 = kind.penalty(optimizer)
     arrays = 3 if getattr(optimizer, "_amsgrad", False) else 2  # Stock has it since Paddle 3.
-    return Group(lr, own, arrays, penalty=penalty, l1=l1)
+    group = Group(lr, own, arrays, penalty=penalty, l1=l1)
+    return group.with_lazy_mode(settings.get("lazy_mode", optimizer._lazy_mode))
 
 
 def adamw_group(optimizer: Any, settings: Mapping[str, Any], kind: Kind, lr: float) -> Group:
@@ -50,7 +51,7 @@ class _AdamRule(PaddleOptimizer):
         {"exp_avg": "moment1", "exp_avg_sq": "moment2", "max_exp_avg_sq": "moment2_max"},
         powers=("beta1_pow_acc", "beta2_pow_acc"),
     )
-    _settings = ("_beta1", "_beta2", "_epsilon", "_amsgrad", "_weight_decay")
+    _settings = ("_beta1", "_beta2", "_epsilon", "_amsgrad", "_weight_decay", "_lazy_mode")
     _beta1: Any
     _beta2: Any
     _epsilon: Any

@@ -23,7 +23,6 @@ from twinstep.core.step.watch import Watch
 from twinstep.paddle import stock
 from twinstep.paddle.clip import Pairs
 from twinstep.paddle.framework import FRAMEWORK
-from twinstep.paddle.optimizer import gradients
 from twinstep.paddle.optimizer.base import PaddleOptimizer, as_clip
 from twinstep.paddle.optimizer.groups import groups_of, is_fusable, parameters_of, watch_groups
 from twinstep.paddle.optimizer.state.names import StockNames
@@ -270,10 +269,7 @@ class CombinedOptimizer(Combination, PaddleOptimizer):
         own = own_gradients(FRAMEWORK, [params[i] for i in written]) if written else []
         if own:
             self._warn_if_lossy(own, scaling)
-        grads = self._gradients(request)
-        self._engine.step(request, grads, scaling, None, other_clip)
-        for position, grad in zip(written, own, strict=True):
-            gradients.write_rows_back(grad, grads[position])
+        self._engine.step(request, self._gradients(request), scaling, None, other_clip)
 
     @override
     def _update_with(self, given: Pairs, scaling: Scaling) -> None:

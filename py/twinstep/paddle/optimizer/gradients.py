@@ -1,57 +1,62 @@
 """Collects and clears gradients as stock Paddle's optimizers do."""
 
-from itertools import compress
 from typing import Any
 
+import numpy as np
 import paddle
 
-from twinstep._core import are_present, attributes
+from twinstep._core import attributes
 from twinstep.core.gradients.find import Grads, gradients_of, placed
+from twinstep.core.step.engine import OtherClip
 from twinstep.core.step.request import Request
+from twinstep.core.step.rules import PREPARE
 from twinstep.paddle.clip import Pairs
 from twinstep.paddle.framework import FRAMEWORK
-from twinstep.paddle.optimizer.groups import groups_of
 
 
 def for_step(optimizer: Any, request: Request, given: Pairs | None = None) -> Grads:
-    """Returns dense gradients, from the `given` pairs or else from the parameters.
-
-    A frozen parameter gets none. Stock treats the rows that a sparse gradient lacks as zeros,
-    unless it is lazy.
-    """
+    """Returns the `given` gradients, or else the parameters' own. A frozen one gets none."""
     params: list[paddle.Tensor] = request.params
     grads: list[paddle.Tensor] = gradients_of(params) if given is None else placed(params, given)
     if any(attributes(params, "stop_gradient", False)):
         grads = [None if p.stop_gradient else g for p, g in zip(params, grads, strict=True)]
-    if all(map(paddle.Tensor.is_dense, compress(grads, are_present(grads)))):
-        return grads
-    if any(group.get("lazy_mode", optimizer._lazy_mode) for group in groups_of(optimizer)):
-        raise ValueError(
-            "lazy_mode=True is refused with sparse gradients: the fused step updates every row"
-        )
-    return [
-        _dense(param, grad) if grad is not None and grad.is_selected_rows() else grad
-        for param, grad in zip(params, grads, strict=True)
-    ]
+    return grads
 
 
-def _dense(param: paddle.Tensor, grad: paddle.Tensor) -> paddle.Tensor:
-    merged = FRAMEWORK.merge_sparse(grad)
-    size, dtype = FRAMEWORK.numel(param), FRAMEWORK.dtype(grad)
-    with FRAMEWORK.working_on(param.place):
-        dense = FRAMEWORK.full(size, 0, dtype, param.place).reshape(param.shape)
-        if rows := merged.rows():
-            index = paddle.to_tensor(rows, place=param.place)
-            dense = paddle.scatter(dense, index, FRAMEWORK.sparse_values(merged))
-    return dense
+def on_dense(request: Request, clip: OtherClip) -> OtherClip:
+    """Gives a clip dense copies of sparse gradients, on which even stock's ClipGradByValue fails.
+
+    Under `lazy_mode`, and for the members of a CombinedOptimizer, the clipped rows are put back.
+    """
+
+    def clip_copies(grads: Grads) -> Grads:
+        given: list[Any] = list(grads)
+        sparse = {i: g for i, g in enumerate(given) if g is not None and g.is_selected_rows()}
+        for position, grad in sparse.items():
+            numbers, firsts = np.unique(np.int64(grad.rows()), return_index=True)
+            shape = request.params[position].shape
+            given[position] = _moved(FRAMEWORK.merged_values(grad), firsts, shape, numbers)
+        clipped: list[Any] = list(clip(given))
+        for position, grad in sparse.items():
+            is_lazy = request.groups[request.group_of[position]].sparse == "own rows"
+            if clipped[position] is not None and (is_lazy or request.rule is PREPARE):
+                numbers, firsts = np.unique(np.int64(grad.rows()), return_index=True)
+                values = _moved(clipped[position], numbers, grad.shape, firsts)
+                clipped[position] = FRAMEWORK.with_values(grad, values)
+        return clipped
+
+    return clip_copies
 
 
-def write_rows_back(merged: paddle.Tensor | None, dense: paddle.Tensor | None) -> None:
-    """Gives a sparse gradient the values of its dense copy. Any other gradient has no copy."""
-    if dense is not None and merged is not None and merged.is_selected_rows() and merged.rows():
-        with FRAMEWORK.working_on(dense.place):
-            rows = paddle.gather(dense, paddle.to_tensor(merged.rows(), place=dense.place))
-        FRAMEWORK.assign(FRAMEWORK.sparse_values(merged), rows)
+def _moved(source: paddle.Tensor, taken: np.ndarray, shape: Any, to: np.ndarray) -> paddle.Tensor:
+    """Returns zeros of this shape, with the `taken` rows of the source at the rows `to`."""
+    place = FRAMEWORK.device(source)
+    zeros = FRAMEWORK.filled(shape, 0, FRAMEWORK.dtype(source), place)
+    if not taken.size:
+        return zeros
+    with FRAMEWORK.working_on(place):
+        rows = paddle.gather(source, FRAMEWORK.tensor_from(taken, place))
+        return paddle.scatter(zeros, FRAMEWORK.tensor_from(to, place), rows)
 
 
 def zero_on_own_places(params: list[paddle.Tensor]) -> None:

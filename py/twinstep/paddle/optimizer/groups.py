@@ -52,6 +52,7 @@ def check_new(optimizer: Any) -> None:
         request.groups[request.group_of[position]].pieces(FRAMEWORK, request.name(position), param)
     for row in request.groups:
         row.check_new(FRAMEWORK, request.rule)
+        request.options.refuse_lazy_mode(row)
     for group in groups_of(optimizer):
         request.options.refuse_in_group(FRAMEWORK, group)
         request.options.measures(group.get("grad_clip", optimizer._grad_clip) is not None)

@@ -39,7 +39,6 @@ class DecaysLikeAdamW(PaddleOptimizer, _AdamWGroups):
                 setattr(self, name, arguments[name.removeprefix("_")])
             for name in ("lr_ratio", "apply_decay_param_fun"):
                 setattr(self, f"_{name}", checked_function(name, arguments[name]))
-            self._lazy_mode = arguments.get("lazy_mode", False)
 
     def _decay(self, settings: Mapping[str, Any], kind: Kind) -> Number:
         decay = settings.get("weight_decay")  # Stock's base gives None to a group that has none.
@@ -63,7 +62,7 @@ class FusedLion(DecaysLikeAdamW):
 
     _update_rule = LION
     _stock_names = StockNames({"exp_avg": "moment1"})
-    _settings = ("_beta1", "_beta2", "_weight_decay")
+    _settings = ("_beta1", "_beta2", "_weight_decay", "_lazy_mode")
     _beta1: Number
     _beta2: Number
 
@@ -100,4 +99,5 @@ class FusedLion(DecaysLikeAdamW):
         betas = settings.get("beta1", self._beta1), settings.get("beta2", self._beta2)
         decay = self._decay(settings, kind)
         penalty, l1 = kind.penalty(self)
-        return Group(lr, betas, arrays=1, decay=decay, penalty=penalty, l1=l1, counts_steps=True)
+        group = Group(lr, betas, arrays=1, decay=decay, penalty=penalty, l1=l1, counts_steps=True)
+        return group.with_lazy_mode(settings.get("lazy_mode", self._lazy_mode))

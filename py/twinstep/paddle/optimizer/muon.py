@@ -103,4 +103,5 @@ class FusedMuon(DecaysLikeAdamW):
         for key in settings.keys() & _AS_IN_TORCH:
             raise ValueError(f"a group has {key!r}, which FusedMuon spells {_AS_IN_TORCH[key]!r}")
         own = setting("momentum"), float(bool(setting("nesterov")))
-        return Group(lr, own, arrays=1, decay=decay, matrices=Matrices.parse(setting))
+        group = Group(lr, own, arrays=1, decay=decay, matrices=Matrices.parse(setting))
+        return group.with_lazy_mode(settings.get("lazy_mode"))

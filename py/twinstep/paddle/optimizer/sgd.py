@@ -6,6 +6,7 @@ from typing import Any
 from paddle.optimizer.lr import LRScheduler
 from paddle.regularizer import WeightDecayRegularizer
 
+from twinstep.core import checks
 from twinstep.core.spikes import SpikeRule
 from twinstep.core.step.options import Group
 from twinstep.core.step.rules import SGD
@@ -16,10 +17,16 @@ from twinstep.paddle.optimizer.groups import Kind
 from twinstep.paddle.optimizer.state.names import StockNames
 
 
+def _lazy_mode(optimizer: Any, settings: Mapping[str, Any]) -> Any:
+    """Stock's SGD and Momentum have no such setting."""
+    return settings.get("lazy_mode", getattr(optimizer, "_lazy_mode", False))
+
+
 def sgd_group(optimizer: Any, settings: Mapping[str, Any], kind: Kind, lr: float) -> Group:
     """Reads the settings of an SGD, ours or stock."""
     penalty, l1 = kind.penalty(optimizer)
-    return Group(lr, (0.0, 0.0, 0.0), arrays=0, penalty=penalty, l1=l1)
+    group = Group(lr, (0.0, 0.0, 0.0), arrays=0, penalty=penalty, l1=l1)
+    return group.with_lazy_mode(_lazy_mode(optimizer, settings))
 
 
 def momentum_group(optimizer: Any, settings: Mapping[str, Any], kind: Kind, lr: float) -> Group:
@@ -38,7 +45,8 @@ def momentum_group(optimizer: Any, settings: Mapping[str, Any], kind: Kind, lr: 
                 "one of the two, so give each group its own weight_decay"
             )
         penalty += settings.get("regularization_coeff", optimizer._regularization_coeff)
-    return Group(lr, (momentum, 0.0, nesterov), arrays=1, penalty=penalty, l1=l1, factor=factor)
+    group = Group(lr, (momentum, 0.0, nesterov), arrays=1, penalty=penalty, l1=l1, factor=factor)
+    return group.with_lazy_mode(_lazy_mode(optimizer, settings))
 
 
 class FusedSGD(PaddleOptimizer, stock.SGD):
@@ -58,7 +66,7 @@ class FusedSGD(PaddleOptimizer, stock.SGD):
 
     _update_rule = SGD
     _stock_names = StockNames({})
-    _settings = ()
+    _settings = ("_lazy_mode",)
     _read_group = sgd_group
 
     def __init__(
@@ -70,6 +78,7 @@ class FusedSGD(PaddleOptimizer, stock.SGD):
         multi_precision: bool | None = None,
         name: str | None = None,
         *,
+        lazy_mode: bool = False,
         master_weights: bool | str | None = None,
         moment_dtype: Any = None,
         offload_state: bool = False,
@@ -86,6 +95,7 @@ class FusedSGD(PaddleOptimizer, stock.SGD):
                 *(self, checked_rate(learning_rate), parameters, weight_decay),
                 *(as_clip(grad_clip), self._multi_precision, name),
             )
+            self._lazy_mode = checks.flag("lazy_mode", lazy_mode)
 
 
 class FusedMomentum(PaddleOptimizer, stock.Momentum):
@@ -108,7 +118,7 @@ class FusedMomentum(PaddleOptimizer, stock.Momentum):
     _update_rule = SGD
     _stock_names = StockNames({"momentum_buffer": "velocity"})
     _settings = (
-        *("_momentum", "_use_nesterov", "_rescale_grad"),
+        *("_momentum", "_use_nesterov", "_rescale_grad", "_lazy_mode"),
         *("_regularization_method", "_regularization_coeff"),
     )
     _read_group = momentum_group
@@ -126,6 +136,7 @@ class FusedMomentum(PaddleOptimizer, stock.Momentum):
         use_multi_tensor: bool = False,
         name: str | None = None,
         *,
+        lazy_mode: bool = False,
         master_weights: bool | str | None = None,
         moment_dtype: Any = None,
         offload_state: bool = False,
@@ -143,3 +154,4 @@ class FusedMomentum(PaddleOptimizer, stock.Momentum):
                 *(weight_decay, as_clip(grad_clip), self._multi_precision, rescale_grad),
                 name=name,
             )
+            self._lazy_mode = checks.flag("lazy_mode", lazy_mode)

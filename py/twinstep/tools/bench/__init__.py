@@ -12,7 +12,7 @@ from pathlib import Path
 import twinstep
 from twinstep.core.framework.threads import share_of_cpus
 from twinstep.tools import drivers
-from twinstep.tools.bench import ema, fp8, in_backward, iterations, muon, report, scaling
+from twinstep.tools.bench import ema, fp8, in_backward, iterations, muon, report, scaling, sparse
 from twinstep.tools.bench.shapes import SHAPES, described
 from twinstep.tools.bench.steps import step_table
 from twinstep.tools.bench.tasks import TASKS
@@ -28,6 +28,7 @@ _OTHER_TASKS: dict[str, Callable[[list[Driver], Options], Iterator[Table]]] = {
     "fp8": fp8.tables,
     "ema": ema.tables,
     "muon": muon.tables,
+    "sparse": sparse.tables,
 }
 
 

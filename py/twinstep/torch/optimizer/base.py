@@ -15,7 +15,6 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from typing_extensions import override
 
-from twinstep._core import attributes
 from twinstep.core import checks
 from twinstep.core.atomic import Action, commit, settle
 from twinstep.core.gradients.clip import LimitClips
@@ -40,6 +39,7 @@ Clip: TypeAlias = Callable[..., Any] | float | None
 
 # How this optimizer runs, as against what it computes: a loaded state dict does not change them.
 OWN_KEYS = ("grad_clip", "capturable", "foreach", "fused", "differentiable", *FORMAT_KEYS)
+OWN_KEYS += ("lazy_mode",)
 _SETTINGS = ("lr", "weight_decay", "maximize", "foreach", "fused", "differentiable", "grad_clip")
 _STOCK = (*stock.AdamW.__mro__, stock.SGD)
 _PLAIN_CLIPS = {NoneType, float, int, *CLIPS}
@@ -67,7 +67,7 @@ class TorchOptimizer(FusedOptimizer, stock.Optimizer):
     _fw = FRAMEWORK
     _sharding_hooks = sharded.TorchHooks()
     _group_keys: ClassVar[tuple[str, ...]]  # the keys of a group, beside those that every rule has
-    _takes_sparse_gradients: ClassVar[bool] = False  # If the stock class does, we make them dense.
+    _takes_sparse_gradients: ClassVar[bool] = False  # without lazy_mode, as stock's does
 
     @abstractmethod
     def _read_group(self, settings: Mapping[str, Any], lr: Any) -> Group:
@@ -89,6 +89,8 @@ class TorchOptimizer(FusedOptimizer, stock.Optimizer):
             remedy = "Override step(), or register a step hook."
             refuse_overrides(type(self), _STOCK, ["_init_group"], remedy)
             checks.flag("maximize", defaults["maximize"])
+            if checks.flag("lazy_mode", arguments.get("lazy_mode", False)):
+                defaults["lazy_mode"] = True  # Stock's groups have no such key.
             self._check_defaults(defaults)
             self._start_engine()
             self._constructing = True
@@ -154,6 +156,7 @@ class TorchOptimizer(FusedOptimizer, stock.Optimizer):
         (clip,) = LimitClips(ClipGradByGlobalNorm).resolve([settings["grad_clip"]])
         self._options.measures(clip is not None)
         group = self._full_group(settings, clip)
+        self._options.refuse_lazy_mode(group)
         group.row(FRAMEWORK, self._update_rule)
         return group
 
@@ -179,7 +182,9 @@ class TorchOptimizer(FusedOptimizer, stock.Optimizer):
         fused_clip = clip if clip is not None and is_fusable(clip) else None
         factor = -1.0 if settings["maximize"] else 1.0
         group = self._read_group(settings, lr).with_format(FRAMEWORK, settings)
-        return group._replace(factor=factor, clip=fused_clip, rate=rate)
+        sparse = "all rows" if self._takes_sparse_gradients else "refused"
+        group = group._replace(factor=factor, clip=fused_clip, rate=rate, sparse=sparse)
+        return group.with_lazy_mode(settings.get("lazy_mode"))
 
     @override
     def _request(self) -> Request:
@@ -264,13 +269,7 @@ class TorchOptimizer(FusedOptimizer, stock.Optimizer):
 
     @override
     def _gradients(self, request: Request, given: Any = None) -> Grads:
-        grads = gradients_of(request.params) if given is None else placed(request.params, given)
-        return self._dense(grads) if self._takes_sparse_gradients else grads
-
-    def _dense(self, tensors: list[Any]) -> list[Any]:
-        if not (self._takes_sparse_gradients and any(attributes(tensors, "is_sparse", False))):
-            return tensors
-        return [t.to_dense() if isinstance(t, torch.Tensor) and t.is_sparse else t for t in tensors]
+        return gradients_of(request.params) if given is None else placed(request.params, given)
 
     @override
     @runs_eagerly
@@ -400,7 +399,9 @@ class TorchOptimizer(FusedOptimizer, stock.Optimizer):
                 continue
             param = request.params[position_of[key]]
             if is_record(rule, entry):
-                values = self._dense([own_part(param, value) for value in entry.values()])
+                values = [own_part(param, value) for value in entry.values()]
+                if self._takes_sparse_gradients:  # Stock's momentum buffer is then sparse too.
+                    values = [v.to_dense() if getattr(v, "is_sparse", 0) else v for v in values]
                 record = dict(zip(entry, values, strict=True))
                 records[position_of[key]] = (
                     sharded.with_fragments(record) if self._shards else record

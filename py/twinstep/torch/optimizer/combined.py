@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from typing_extensions import override
 
-from twinstep._core import attributes, same_objects
+from twinstep._core import same_objects
 from twinstep.core.atomic import Action
 from twinstep.core.checkpoint.foreign import unsavable
 from twinstep.core.checkpoint.settings import plain
@@ -202,14 +202,7 @@ class CombinedOptimizer(Combination, TorchOptimizer):
         params, written = reading.request.params, self._written_positions(reading.request)
         if written:
             self._warn_if_lossy(own_gradients(FRAMEWORK, [params[i] for i in written]), scaling)
-        given: list[Any] = gradients_of(params)
-        grads = given
-        if any(attributes(given, "is_sparse", False)):
-            grads = [g.to_dense() if g is not None and g.is_sparse else g for g in given]
-        self._engine.step(reading.request, grads, scaling, None, reading.other_clip)
-        for position in written:
-            if grads[position] is not given[position]:
-                params[position].grad = grads[position].sparse_mask(given[position])
+        self._engine.step(reading.request, gradients_of(params), scaling, None, reading.other_clip)
 
     @override
     def _note_capture(self) -> None:

@@ -43,6 +43,7 @@ class FusedLion(TorchOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         grad_clip: Clip = None,
+        lazy_mode: bool = False,
         master_weights: bool | str | None = None,
         moment_dtype: str | torch.dtype | None = None,
         offload_state: bool = False,
