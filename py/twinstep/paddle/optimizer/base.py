@@ -243,7 +243,7 @@ class PaddleOptimizer(SavesLikeStock):
                     clipped[i] = result.get(id(params[i]))
             return clipped
 
-        return clip_all if calls else None
+        return gradients.on_dense(request, clip_all) if calls else None
 
     @override
     def _set_auxiliary_var(self, key: str, val: Any) -> None:
