@@ -153,6 +153,18 @@ def test_a_sparse_gradient(away, repeats):
     assert values(away, weight) == [[0], [pytest.approx(-1)]]
 
 
+def test_lazy_mode_steps_only_the_rows_of_a_sparse_gradient(away):
+    paddle, weight = away.lib, away.parameter([[1], [1], [1]])
+    optimizer = away.optimizer([weight], "SGD", lr=0.5, weight_decay=1.0, lazy_mode=True)
+    for _ in range(2):
+        with away.fw.working_on(away.place()):
+            rows = paddle.to_tensor([2, 0, 2], place=away.place())
+            paddle.nn.functional.embedding(rows, weight, sparse=True).sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    assert values(away, weight) == [[-0.5], [1], [-1.25]]
+
+
 def test_fp8(away):
     layer = away.ts.fp8.Linear(2, 1)
     layer.weight, layer.bias = away.parameter([[1], [2]]), away.parameter([4])

@@ -7,10 +7,11 @@ import pytest
 
 import twinstep
 from emulated_gpu import EmulatedGpu
-from helpers import INF, array, assert_same_bits, normal, optimizer_of, snapshot, values
+from helpers import INF, array, assert_same_bits, load_state, normal, optimizer_of, snapshot, values
 from sparse_helpers import dense_gradient, give, random_rows, rows
 from twinstep.tools import reference
 from twinstep.tools.reference import sparse
+from twinstep.tools.reference.sparse import Rows
 
 SHAPES = [(40, 70), (7,), (300, 1), (9, 128)]  # The vector has a dense gradient.
 # The class, its settings, and those of the specification.
@@ -177,6 +178,23 @@ def test_lazy_mode_of_one_group_may_change(cpu):
     groups[0]["lazy_mode"] = False
     optimizer.step()
     assert values(cpu, params[0]) == [[0.25], [0.5]]
+
+
+def test_lazy_adam_resumes_from_a_state_dict(cpu):
+    def reload(optimizer, params):
+        optimizer.step()
+        load_state(optimizer, copy.deepcopy(optimizer.state_dict()))
+
+    assert_same_bits(trained(cpu, reload), trained(cpu))
+
+
+def test_float16_rows_are_unscaled_in_float32_for_a_hook_in_torch(torch_cpu):
+    d, params, seen = torch_cpu, [torch_cpu.parameter(np.float16([[0], [0]]))], []
+    optimizer, scaler = d.optimizer(params, "SGD", lr=2.0**20), d.scaler(init_scale=2.0**30)
+    optimizer.register_step_pre_hook(lambda *_: seen.append(dense_gradient(d, params[0]).tolist()))
+    give(d, params, [Rows(np.int64([1, 1]), np.float16([[1], [1]]))])
+    scaler.step(optimizer)
+    assert (seen, values(d, params[0])) == ([[[0], [2.0**-29]]], [[0], [-(2.0**-9)]])
 
 
 def test_a_copy_stays_lazy(cpu):

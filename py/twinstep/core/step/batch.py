@@ -112,7 +112,8 @@ class Batch:
             elif fw.is_sparse(grad) and kinds[i] == _core.SPARSE_KINDS["own rows"]:
                 raise Refused("lazy_mode=True needs a contiguous weight for a sparse gradient")
             elif fw.is_sparse(grad) and kinds[i] == _core.SPARSE_KINDS["all rows"]:
-                grads[i] = fw.with_values(grad, fw.merged_values(grad)).to_dense()
+                merged: Any = fw.with_values(grad, fw.merged_values(grad))
+                grads[i] = merged.to_dense()  # Only torch's state can have an order.
         if not fw.all_dense(grads):
             raise Refused("a gradient is not dense")
         return sparse
