@@ -18,7 +18,8 @@ from twinstep import _core
 # The kernels that stream tensors, and those on the way from a gradient to a weight.
 HOT = re.compile(r"update_kernelINS|clip_kernel|measure_kernel.*L2Norm")
 ON_UPDATE_PATH = re.compile(rf"{HOT.pattern}|decide_kernel.*L2Norm|update_scale_kernel")
-HOT_COUNT = 27 * 3 + 10 + 3 + 1 + 3  # the 10 are plain SGD's, 3 are AMSGrad's, and 1 is Muon's
+# Each rule has a sparse kernel beside 27 others. 10 are plain SGD's, 3 AMSGrad's, and 1 is Muon's.
+HOT_COUNT = 28 * 3 + 10 + 3 + 1 + 3
 
 
 @functools.cache

@@ -121,7 +121,7 @@ def test_a_plan_cannot_reach_outside_the_state(cpu, is_adaptive, monkeypatch):
     clip = cpu.ts.ClipGradByAdaptiveNorm() if is_adaptive else None
     tensors, numbers = recorded_calls(cpu, monkeypatch, clip)["step"]
     good = cpu.numpy(tensors[PLAN])
-    unread = {"origin", "l1", "written", "master_wins", "array_at[2]", "replay_offset"}
+    unread = {"origin", "l1", "written", "master_wins", "sparse", "array_at[2]", "replay_offset"}
     unread |= set() if is_adaptive else {"clip_at", "clip_offset"}
     unread |= {"power_at[1]"} if cpu.name == "torch" else set()
     for name in set(_core.PLAN_FIELDS) - unread:

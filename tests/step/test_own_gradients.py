@@ -50,7 +50,8 @@ def test_a_refusal_is_not_paid_for_in_every_step(d, ops):
     if d.name == "paddle":
         params[1].stop_gradient = True  # and it keeps its gradient
     else:
-        params[1].grad = params[1].grad.to_sparse()
+        with d.lib.inference_mode():  # which makes another kind of tensor than the parameter
+            params[1].grad = params[1].grad.clone()
     for _ in range(5):
         ops.clear()
         optimizer.step()

@@ -143,6 +143,14 @@ def test_unscale_and_a_stand_alone_clip(d):
     np.testing.assert_allclose(d.numpy(params[0]), [[0], [0], [-1.5]], rtol=1e-6)
 
 
+def test_two_tables_whose_gradients_share_their_values_are_clipped_once_in_torch(torch_cpu):
+    d, params = torch_cpu, [torch_cpu.parameter([[0], [0]]) for _ in range(2)]
+    found = [d.lib.nn.functional.embedding(d.lib.tensor([1]), p, sparse=True) for p in params]
+    (found[0] + found[1]).backward(d.tensor([[8]]))
+    d.ts.clip_grad_norm_(params, 2 * 2**0.5)
+    assert [dense_gradient(d, p).tolist() for p in params] == [[[0], [pytest.approx(2)]]] * 2
+
+
 def test_rows_that_overflow_only_in_their_sum_skip_the_step(d):
     params = [d.parameter([[0], [0]])]
     optimizer = d.optimizer(params, "SGD", skip_nonfinite=True)

@@ -200,7 +200,8 @@ class Torch(Framework):
     def with_values(self, grad: Tensor, values: Tensor) -> Tensor:
         """Autograd may have given the old values' memory to another gradient too."""
         flags = {"is_coalesced": grad.is_coalesced(), "check_invariants": False}
-        return torch.sparse_coo_tensor(grad._indices(), values, grad.shape, **flags)
+        grad.data = torch.sparse_coo_tensor(grad._indices(), values, grad.shape, **flags)
+        return grad
 
     def has_ranks(self) -> bool:
         return ranks.initialized()

@@ -230,7 +230,7 @@ class Framework(ABC):
 
     @abstractmethod
     def with_values(self, grad: Tensor, values: Tensor) -> Tensor:
-        """A sparse gradient with the same rows, which may be `grad` itself."""
+        """Gives a sparse gradient other values for the same rows, and returns it."""
 
     def merged_values(self, grad: Tensor) -> Tensor:
         """New values for a sparse gradient: a row's first place has its sum, and its others 0."""
