@@ -51,6 +51,8 @@ class HeldViews {
         contents = nullptr;
         continue;
       }
+      // Paddle's versions differ on whether that counts as a gradient, so Python must say.
+      if (own && own->rows().empty()) throw std::invalid_argument("a gradient has no rows");
       if (own) sparse.push_back({int64_t(items_.size()), rows_of(*own)});
       memory_.push_back(Protected::memory_of(dense));
       items_.emplace_back(view(dense)).contiguous = is_row_major(dense.meta());

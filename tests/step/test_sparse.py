@@ -47,6 +47,8 @@ def compare_with_specification(d, rule, lazy, dtype="float32", **formats):
         if step == 3:
             grads[2].values[0] = array(INF, dtype)
         give(d, params, grads)
+        # Paddle 2.6 takes a gradient without rows for none.
+        grads = [None if p.grad is None else grad for p, grad in zip(params, grads, strict=True)]
         scaler.step(optimizer)
         scaler.update()
         assert sparse.step(model, grads, 4.0 if step > 3 else 8.0, lazy) == (step == 3)

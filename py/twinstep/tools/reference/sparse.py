@@ -25,7 +25,10 @@ class Rows(NamedTuple):
 
 
 def step(
-    optimizer: Optimizer, grads: Sequence[Array | Rows], scale: float = 1.0, lazy: bool = False
+    optimizer: Optimizer,
+    grads: Sequence[Array | Rows | None],
+    scale: float = 1.0,
+    lazy: bool = False,
 ) -> bool:
     """Steps as on dense gradients. If `lazy`, the rows that a sparse one lacks are put back."""
     pairs = list(zip(optimizer.params, grads, strict=True))
