@@ -21,6 +21,7 @@ from twinstep.tools.bench import (
     report,
     scaling,
     shapes,
+    sparse,
     steps,
     tasks,
     timing,
@@ -167,6 +168,13 @@ def test_averages_and_muon_agree_with_their_peers(bench, paddle_cpu, monkeypatch
     status, (averages, steps) = bench("--tasks", "ema", "muon")
     assert status == 0 and averages["twinstep.paddle"]["share_of_floor"]
     assert "torch _foreach_lerp_" in averages and "torch.optim.Muon" in steps
+
+
+def test_sparse_steps_agree_with_stocks(bench, paddle_cpu, monkeypatch):
+    monkeypatch.setattr(sparse, "_HEIGHT", 1000)
+    status, (plain, clipped, lazy) = bench("--tasks", "sparse")
+    assert status == 0 and plain["torch, stock"]["error"] < 1e-5
+    assert clipped["paddle, stock"]["error"] < 1e-3 and lazy["twinstep.paddle"]["error"] == 0
 
 
 def test_the_step_in_backward_agrees_with_the_ordinary_one(bench, paddle_cpu, monkeypatch):
