@@ -198,6 +198,7 @@ def test_what_a_static_program_lacks_is_refused_by_name(d, paddle):
             (lambda: ts.GradScaler().scale(loss), "paddle.amp.GradScaler"),
             (lambda: ts.grad_norm([loss]), "dynamic mode"),
             (lambda: ts.FusedSGD(0.1, weight_decay=-1.0).minimize(loss), "weight_decay"),
+            (lambda: ts.ClipGradByGlobalNorm(1.0).grad_norm, "fetch the optimizer's"),
             (used.step, "minimize"),
             (used.state_dict, "paddle.static.save"),
             (lambda: used.set_lr(0.1), "use an LRScheduler"),

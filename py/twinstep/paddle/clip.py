@@ -38,6 +38,13 @@ class ClipGradByGlobalNorm(clip.GlobalNormClip, paddle.nn.ClipGradByGlobalNorm):
     _fw = FRAMEWORK
     should_comm_on_shard_dim = False  # auto-parallel sets it when each rank holds a shard
 
+    @property
+    def grad_norm(self) -> Any:
+        """The norm of what this clip last covered, before clipping. None before its first use."""
+        if not paddle.in_dynamic_mode():
+            raise NotImplementedError("in a static program, fetch the optimizer's grad_norm")
+        return super().grad_norm
+
     @runs_eagerly
     @paddle.no_grad()
     def _dygraph_clip(self, params_grads: Pairs) -> Pairs:

@@ -125,6 +125,12 @@ class Group(NamedTuple):
     matrices: Matrices | None = None  # for a rule that has two stages
     master_weights: bool | str | None = None  # where they differ from the optimizer's
     moment_dtype: str | None = None
+    sparse: str = "all rows"  # what a sparse gradient steps: a key of `_core.SPARSE_KINDS`
+
+    def with_lazy_mode(self, lazy_mode: Any) -> "Group":
+        if lazy_mode and self.matrices is not None:
+            raise ValueError("lazy_mode=True cannot be combined with Muon, which mixes all rows")
+        return self._replace(sparse="own rows") if lazy_mode else self
 
     def with_format(self, fw: Framework, settings: Mapping[str, Any]) -> "Group":
         """Adds the format of state that one of a framework's groups asks for."""

@@ -29,14 +29,14 @@ from twinstep.core.step.calls import Mode, list_calls
 from twinstep.core.step.captured import Graphs
 from twinstep.core.step.guards import Guards
 from twinstep.core.step.options import FORMAT_KEYS
+from twinstep.core.step.plan_row import plan_row
 from twinstep.core.step.request import Request
-from twinstep.core.step.rules import MASTER_KEYS, POWER_KEYS, PREPARE
+from twinstep.core.step.rules import PREPARE
 from twinstep.core.step.spec import StateRequest
 from twinstep.core.step.state import State, Steppable
 
-_EMPTY_ROW = {name: _core.NONE if "_at" in name else 0 for name in _core.PLAN_FIELDS}
 _in_order = operator.itemgetter(*_core.PLAN_FIELDS)
-_form = operator.attrgetter("arrays", "l1", "written", "counts_steps", *FORMAT_KEYS)
+_form = operator.attrgetter("arrays", "l1", "written", "counts_steps", "sparse", *FORMAT_KEYS)
 
 
 class Results(NamedTuple):
@@ -156,36 +156,15 @@ class Plan:
     def _add(self, position: int, found: Steppable, grad: Any) -> None:
         fw, request, (spec, record, order) = self._fw, self.request, found
         weight, param = request.weights[position], request.params[position]
-        number, placement = request.group_of[position], request.placement
-        group = request.groups[number]
+        group = request.groups[request.group_of[position]]
         state = self._state_of.setdefault(self._sites[position], _SiteState())
-        clip = "prepared" if request.prepared else kind_of(group.clip)
-        row = _EMPTY_ROW | {
-            "slot": position,
-            "row": number,
-            "scope": self._scope_of.get(id(group.clip), 0) * self._need_clip[position],
-            "numel": spec.numel,
-            "shape": _core.shape_code([spec.shape[a] for a in order] if order else spec.shape),
-            "weight_dtype": _core.FLOAT_DTYPES[spec.dtype],
-            "grad_dtype": _core.FLOAT_DTYPES[fw.dtype(grad)],
-            "master": _core.MASTERS[spec.master],
-            "arrays": group.arrays,
-            "step_offset": self._state.step_offset,
-            "l1": group.l1,
-            "origin": placement.origins[position] if placement else 0,
-            "counted": _core.COUNTED[
-                placement.where_counted(position) if placement else "everywhere"
-            ],
-            "clip": _core.CLIP_KINDS[clip],
-            "written": group.written,
-            "master_wins": request.master_wins,
-        }
-        arrays = spec.arrays[: min(group.arrays, 1) if spec.is_packed else group.arrays]
-        columns = {name: f"array_at[{index}]" for index, name in enumerate(arrays)}
-        columns |= {name: f"power_at[{index}]" for index, name in enumerate(POWER_KEYS)}
-        columns |= dict.fromkeys(MASTER_KEYS, "master_at") | {"step": "step_at"}
-        row |= {columns[k]: state.add(memory_of(v)) for k, v in record.items() if k in columns}
-        if clip in ("prepared", "adaptive") or request.rule is PREPARE:
+        row = plan_row(request, position, spec, record, lambda v: state.add(memory_of(v)))
+        row["scope"] = self._scope_of.get(id(group.clip), 0) * self._need_clip[position]
+        row["grad_dtype"] = _core.FLOAT_DTYPES[fw.dtype(grad)]
+        row["step_offset"] = self._state.step_offset
+        if order:
+            row["shape"] = _core.shape_code([spec.shape[axis] for axis in order])
+        if request.prepared or kind_of(group.clip) == "adaptive" or request.rule is PREPARE:
             place = (request.prepared or self._guards.clip_states).place(param)
             row["clip_at"], row["clip_offset"] = state.add_row(*place)
         if request.options.capturable:
@@ -196,7 +175,9 @@ class Plan:
             self._orders[position] = order
         if not fw.is_contiguous(fw.permute(weight, order) if order else weight):
             self._copied.append(position)
-        if order or not (fw.is_contiguous(weight) and fw.is_contiguous(grad)):
+        if order or not (
+            fw.is_contiguous(weight) and (fw.is_sparse(grad) or fw.is_contiguous(grad))
+        ):
             self._is_staged = True
 
     def _refuse_overlaps(self) -> None:
@@ -322,13 +303,20 @@ def _check_gradient(fw: Framework, wanted: StateRequest, grad: Any) -> None:
     name, spec = f"the gradient of {wanted.name}", wanted.spec
     if not fw.is_tensor(grad):
         raise TypeError(f"{name} must be a tensor, got {type(grad).__name__}")
-    if not fw.all_dense([grad]):
+    is_sparse = fw.is_sparse(grad) and wanted.group.sparse != "refused"
+    if not (is_sparse or fw.all_dense([grad])):
         raise TypeError(
             f"{name} is {fw.why_not_dense(grad)}. If it is an embedding's, build that with "
-            "sparse=False, or give its weight to a sparse optimizer."
+            "sparse=False, or step only its rows with lazy_mode=True."
+        )
+    if is_sparse and spec.is_packed and wanted.group.sparse == "own rows":
+        raise ValueError(
+            f"{name} is sparse, and lazy_mode=True cannot step its rows alone with "
+            "moment_dtype='int8', whose blocks span several rows. Give the embeddings a group with "
+            "moment_dtype='bfloat16'."
         )
     fw.check_float(name, grad)
-    if tuple(grad.shape) != spec.shape:
+    if not is_sparse and tuple(grad.shape) != spec.shape:  # The operator checks the rows.
         raise ValueError(f"{name} must have shape {list(spec.shape)}, got {list(grad.shape)}")
     if spec.numel and fw.device(grad) != spec.device:
         raise ValueError(f"{name} must be on device {spec.device}, got {fw.device(grad)}")

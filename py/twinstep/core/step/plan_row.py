@@ -33,6 +33,7 @@ def plan_row(
         "clip": _core.CLIP_KINDS["prepared" if request.prepared else kind_of(group.clip)],
         "written": group.written,
         "master_wins": request.master_wins,
+        "sparse": _core.SPARSE_KINDS[group.sparse],
     }
     arrays = spec.arrays[: min(group.arrays, 1) if spec.is_packed else group.arrays]
     columns = {name: f"array_at[{index}]" for index, name in enumerate(arrays)}

@@ -12,7 +12,17 @@ from pathlib import Path
 import twinstep
 from twinstep.core.framework.threads import share_of_cpus
 from twinstep.tools import drivers
-from twinstep.tools.bench import ema, fp8, in_backward, iterations, muon, report, scaling, static
+from twinstep.tools.bench import (
+    ema,
+    fp8,
+    in_backward,
+    iterations,
+    muon,
+    report,
+    scaling,
+    sparse,
+    static,
+)
 from twinstep.tools.bench.shapes import SHAPES, described
 from twinstep.tools.bench.steps import step_table
 from twinstep.tools.bench.tasks import TASKS
@@ -28,6 +38,7 @@ _OTHER_TASKS: dict[str, Callable[[list[Driver], Options], Iterator[Table]]] = {
     "fp8": fp8.tables,
     "ema": ema.tables,
     "muon": muon.tables,
+    "sparse": sparse.tables,
     "static": static.tables,
 }
 
