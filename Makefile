@@ -58,7 +58,7 @@ test: build
 build-test: build
 	$(BIN)/python -m pytest $(BUILD_TESTS) $(ARGS)
 
-# The trainers that cannot share .venv: PaddleFormers, torchtitan and transformers 4.
+# The trainers that cannot share .venv: see tests/overlays.
 trainers-test: build
 	bash tests/overlays/run.sh $(ARGS)
 

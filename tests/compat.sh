@@ -14,6 +14,7 @@ core=(
   tests/step/test_{clip,layout,ops,optimizer,scaler}.py tests/numerics/test_parity.py
   tests/step/test_steady.py tests/rules/test_beside_stock.py tests/trainers/test_timm.py
   tests/saving/test_{checkpoint,state_dict,torch_state}.py tests/frameworks/test_{paddle,torch}.py
+  tests/static tests/step/test_sparse.py
   tests/memory/test_packed_state.py tests/guards/test_{spikes,tensor_clips,combined}.py
 )
 
