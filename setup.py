@@ -97,6 +97,8 @@ def native_targets(known: list[int]) -> list[str]:
     for gpu in present_gpus():
         suitable = [n for n in known if 70 <= n <= gpu and (n == gpu or n in ARCHITECTURES)]
         numbers.update(sorted(suitable)[-1:])
+        if not suitable:
+            say(f"leaving out a GPU of architecture {gpu / 10}, too old for twinstep or this nvcc")
     return [*(f"sm_{n}" for n in sorted(numbers)), f"compute_{min(numbers)}"] if numbers else []
 
 

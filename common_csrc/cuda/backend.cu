@@ -4,7 +4,7 @@
 // graph and an eager step cannot mislead each other.
 //
 // The table and the settings travel as kernel arguments, so there is no copy from the host, and no
-// buffer that must outlive a capture. One upload holds at least 252 tensors, and usually about 400.
+// buffer that must outlive a capture. One upload holds at least 237 tensors, and usually about 400.
 // Before CUDA 12.1 arguments are limited to 4 KB, and it holds a ninth of that. Sums have the CPU's
 // order whatever the grid, and the only atomic counts blocks.
 #include "average.cuh"

@@ -226,7 +226,7 @@ def test_it_shares_files_with_stock(d, paddle, tmp_path, kind, is_scheduled):
 
 def test_a_rate_that_is_written_into_stocks_variable_holds(d, paddle):
     program = Static(d, lambda w: d.ts.FusedSGD(0.1, w))
-    program.tensor("learning_rate_0").set(array(0), paddle.CPUPlace())
+    program.tensor("learning_rate_0").set(array([0]), paddle.CPUPlace())
     before = program.weights()
     assert_same_bits(train(program, [0]), before)
 
@@ -274,4 +274,5 @@ def test_loss_scaling_skips_the_whole_step(d, paddle, capfd, name):
         assert program.step(grads, lambda: [program.optimizer.step_skipped]) == [step == 1]
         assert_same_bits(program.weights(), plain.weights())
     assert np.array(program.tensor("loss_scaling_0")).tolist() == [512]
+    assert "memcpy" not in str(program.main)
     assert "twinstep" not in capfd.readouterr().err

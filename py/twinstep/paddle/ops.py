@@ -20,8 +20,9 @@ No GPU build of Paddle 3 has run these operators. There they rest on these facts
   host's plan and the pinned flag arrive as they are.
 - `_get_current_stream` gives the device context's stream, which a capture records
   (cuda_streams_py.cc). Python passes it as a number, so the shim needs no CUDA header.
-- `Tensor::stream()` is the current device's (api/lib/tensor.cc), and static programs use it. That
-  it is also the static executor's stream is not confirmed.
+- `Tensor::stream()` is the current device's (api/lib/tensor.cc), and static programs use it. The
+  executor sets that device, and runs the operator on the same context (pir_interpreter.cc,
+  custom_kernel_instruction.cc).
 """
 
 import ctypes

@@ -31,6 +31,11 @@ def refuse_unsupported(optimizer: Any, keywords: Mapping[str, Any]) -> None:
             f"{name} runs in dynamic mode and in PIR programs, not in legacy static graphs. PIR "
             "needs Paddle 3, and FLAGS_enable_pir_api must not be 0."
         )
+    if getattr(paddle.base.framework, "in_cinn_mode", bool)():  # which older releases lack
+        raise NotImplementedError(
+            f"{name} is refused in a static program under FLAGS_use_cinn, whose passes would take "
+            "the operator's results for constants"
+        )
     if optimizer._update_rule.has_two_stages or optimizer._update_rule is PREPARE:
         raise NotImplementedError(f"{name} runs in dynamic mode only, not in a static program")
     for keyword in filter(keywords.get, _DYNAMIC_ONLY):
@@ -70,6 +75,18 @@ def _groups_with(optimizer: Any, params: dict[str, Any]) -> Groups:
         if params.keys().isdisjoint(param.name for param in group["params"]):
             group["grad_clip"] = None  # A custom clip may fail on no gradients.
     return groups
+
+
+def _take_found_inf(optimizer: Any) -> Any:
+    """Returns the flag of `paddle.static.amp` on the device. For Adam it has been copied to the
+    host, which would make every run wait."""
+    flag, optimizer._found_inf = optimizer._found_inf, None
+    optimizer._auxiliary_vars.pop("found_inf", None)
+    if flag is not None and (op := flag.get_defining_op()).name() == "pd_op.memcpy":
+        is_unused, flag = flag.use_empty(), op.operand_source(0)
+        if is_unused:
+            op.get_parent_block().remove_op(op)
+    return flag
 
 
 def _report(name: str) -> Any:
@@ -129,7 +146,7 @@ class AppendsSteps(SavesLikeStock):
         optimizer: Any = self
         self._check_static()
         pairs = [(p, g) for p, g in pairs if g is not None and not p.stop_gradient]
-        found_inf, optimizer._found_inf = optimizer._found_inf, None
+        found_inf = _take_found_inf(optimizer)
         if not pairs:
             warn("none of the optimizer's parameters has a gradient, so the program has no step")
             return []

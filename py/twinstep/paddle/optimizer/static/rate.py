@@ -72,7 +72,8 @@ def exact_rate(optimizer: Any, key: int) -> Any:
         main.lr_var, main.lr_name = stocks, stocks.name
         exact = paddle.zeros([1, 1], "float64")
         ops.call("declared_rate", None, [exact], [key], ops.ASK_PADDLE_FOR_STREAM)
-        exact = exact.reshape(stocks.shape)
+        exact = exact.reshape([])
     else:
-        exact = paddle.full(stocks.shape, rate, "float64")
+        exact = paddle.full([], rate, "float64")
+    stocks = stocks.reshape([])  # A write can leave it with the shape [1].
     return paddle.where(stocks == exact.astype(stocks.dtype), exact, stocks.astype("float64"))

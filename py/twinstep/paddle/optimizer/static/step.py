@@ -45,12 +45,6 @@ def _check(name: str, param: Any, grad: Any) -> None:
             raise TypeError(f"{what} must be a floating-point tensor, got {dtype_of(value)}")
 
 
-def _on_device(found_inf: Any) -> Any:
-    """For Adam, `paddle.static.amp` has copied its flag to the host."""
-    op = found_inf.get_defining_op()
-    return op.operand_source(0) if op.name() == "pd_op.memcpy" else found_inf
-
-
 class StaticStep:
     """One step in the current program. It decides as `Engine.step` does, but once for all runs."""
 
@@ -76,18 +70,19 @@ class StaticStep:
         self._scope_of = {key: scope for scope, key in enumerate(clips, 1)}
         self._key, is_scaled = secrets.randbits(63), found_inf is not None
         self._measures = request.options.measures(bool(clips or other_clip or is_scaled))
-        found_inf = _on_device(found_inf) if is_scaled else paddle.zeros([1], "bool")
+        found_inf = found_inf if is_scaled else paddle.zeros([1], "bool")
         users = [op.name() for op in found_inf.all_used_ops()]
         self._scale_moves = any("update_loss_scaling" in name for name in users)
 
         self._add_rates(optimizer)
         self._state: list[Any] = []
+        self._constants: dict[bytes, tuple[Any, Any]] = {}
         self._rows = {position: self._add_state(optimizer, position) for position in stepped}
         words = Counts().words(request.options.skip_spikes)
         self._counters = (
             paddle.zeros(words.shape, "int64")
             if request.options.skip_spikes is None
-            else variables.of_guard(optimizer, request.params[stepped[0]], "spikes", words)
+            else self._guard(optimizer, request.params[stepped[0]], "spikes", words)
         )
         any_double = any(dtype_of(request.params[position]) == "float64" for position in stepped)
         cells = [1 + len(clips) + len(grads)]
@@ -131,8 +126,19 @@ class StaticStep:
         if isinstance(group.clip, AdaptiveClip):
             settings = dict(zip(AdaptiveClip.SETTINGS, group.clip._settings(), strict=True))
             words = np.array([settings.get(name, 0) for name in _core.CLIP_STATE_FIELDS], float)
-            row["clip_at"] = self._index(variables.of_guard(optimizer, param, "clip", words))
+            row["clip_at"] = self._index(self._guard(optimizer, param, "clip", words))
         return lambda dtype: row | {"grad_dtype": _core.FLOAT_DTYPES[dtype]}
+
+    def _guard(self, optimizer: Any, owner: Any, kind: str, settings: np.ndarray) -> Any:
+        """Returns a guard's state. Each run writes the words of `settings` that are not 0 into it,
+        so that a file does not bring its own."""
+        if (key := settings.tobytes()) not in self._constants:
+            self._constants[key] = paddle.assign(settings == 0), paddle.assign(settings)
+        kept, values = self._constants[key]
+        state = variables.of_guard(optimizer, owner, kind, settings)
+        # After an `assign` to a variable, a later backward pass would not prune the program.
+        paddle._C_ops.where_(kept, state, values)
+        return state
 
     def _index(self, variable: Any) -> int:
         self._state.append(variable)

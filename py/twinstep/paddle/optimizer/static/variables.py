@@ -7,7 +7,6 @@ has the same format of state, we make exactly stock's variables, under stock's n
 from typing import Any
 
 import numpy as np
-import paddle
 
 from twinstep import _core
 from twinstep.core.step.options import Group
@@ -50,10 +49,5 @@ def of_parameter(optimizer: Any, param: Any, spec: StateSpec, group: Group) -> d
     return record
 
 
-def of_guard(optimizer: Any, owner: Any, kind: str, settings: np.ndarray) -> Any:
-    """Returns a guard's state. Each run writes the words of `settings` that are not 0 into it, so
-    that a file does not bring its own."""
-    state = _accumulator(optimizer, owner, f"{_OWN}_{kind}", settings.dtype.name, settings.shape)
-    # After an `assign` to a variable, a later backward pass would not prune the program.
-    paddle._C_ops.where_(paddle.assign(settings == 0), state, paddle.assign(settings))
-    return state
+def of_guard(optimizer: Any, owner: Any, kind: str, like: np.ndarray) -> Any:
+    return _accumulator(optimizer, owner, f"{_OWN}_{kind}", like.dtype.name, like.shape)
