@@ -1,7 +1,9 @@
 """The state of auto-parallel parameters: checkpoints and averages. These need two ranks."""
 
+import copy
 import operator
 
+import numpy as np
 import pytest
 
 from ranks.meshes import (
@@ -18,13 +20,13 @@ from ranks.resuming import paddle_load
 
 
 class Job:
-    """A run with an optimizer under `shard_optimizer`, as Paddle's guide saves and loads it."""
+    """A run with an optimizer, as Paddle's guide saves and loads it."""
 
-    def __init__(self, w, layouts, kind=None, stage=None, dtype="float32", **options):
+    def __init__(self, w, layouts, kind=None, stage=None, dtype="float32", wraps=True, **options):
         self.w, self.run = w, Run(w, layouts, dtype)
         self.inner = (kind or w.d.ts.FusedAdamW)(0.01, parameters=self.run.params, **options)
         stage = stage and stage("dp", mesh_of(w, [0, 1]))
-        self.optimizer = w.dist.shard_optimizer(self.inner, stage)
+        self.optimizer = w.dist.shard_optimizer(self.inner, stage) if wraps else self.inner
 
     def train(self, steps):
         with self.w.d.lib.utils.unique_name.guard():  # for stock's names of state
@@ -73,6 +75,60 @@ def case_a_distributed_checkpoint_crosses_to_and_from_stock(w):
         job.save(saver.__name__)
         resumed = Job(w, on_a_line(w), loader).load(saver.__name__)
         assert_same(resumed.train(range(3, 5)), job.train(range(3, 5)), atol=1e-6)
+
+
+def case_an_optimizer_resumes_without_shard_optimizer(w):
+    ts = w.d.ts
+
+    def combined(rate, parameters):
+        members = [ts.FusedAdam(rate, parameters=parameters[:3])]
+        members.append(w.d.lib.optimizer.Momentum(rate, parameters=parameters[3:]))
+        return ts.CombinedOptimizer(members)
+
+    for kind in (ts.FusedLion, ts.FusedSGD, combined):
+        job, resumed = (Job(w, on_a_line(w), kind, wraps=False) for _ in range(2))
+        with w.d.lib.utils.unique_name.guard():
+            job.run.train(job.optimizer, range(3), ts.GradScaler(True, 4), all_used=True)
+        job.save(kind.__name__)
+        assert_same(resumed.load(kind.__name__, sets=False).train([3, 4]), job.train([3, 4]))
+        assert resumed.optimizer.skipped_steps.item() == 1
+
+
+def case_remainders_keep_every_bit_in_a_distributed_checkpoint(w):
+    options = {"dtype": "bfloat16", "master_weights": "remainder"}
+    job = Job(w, replicas(w), stage=w.dist.ShardingStage1, **options)
+    job.train(range(3))
+    for part in job.inner._accumulators["remainder"].values():  # As bfloat16 these are NaNs.
+        w.d.fw.assign(part, w.d.lib.to_tensor(np.full(part.shape, -2, np.int16)))
+    job.save("remainders")
+    others = [Job(w, on_a_line(w), **options), Job(w, None, **options)]
+    for other in others:
+        other.load("remainders", sets=False)
+    others.append(given := Job(w, on_a_line(w), **options))
+    for param, source in zip(given.run.params, others[0].run.params, strict=True):
+        w.d.fw.assign(w.d.fw.local(param), w.d.fw.local(source))
+    given.optimizer.set_state_dict(job.optimizer.state_dict())
+    for other in others:
+        parts = other.inner._accumulators["remainder"].values()
+        assert len(parts) == len(SHAPES) and all((part.numpy() == -2).all() for part in parts)
+    expected = job.train([3, 4])
+    for other in others:
+        assert_same(other.train([3, 4]), expected)
+
+
+def case_a_deep_copy_of_a_state_dict_loads(w):
+    """Paddle's copy of a shard says that it is a replica."""
+    staged = {"layouts": replicas(w), "stage": w.dist.ShardingStage1}
+    for layout in (
+        {"layouts": on_a_line(w)},
+        staged | {"dtype": "bfloat16", "master_weights": "remainder"},
+    ):
+        job, other = Job(w, **layout), Job(w, **layout)
+        job.train(range(2)), other.train(range(2))
+        saved = copy.deepcopy(job.optimizer.state_dict())
+        job.optimizer.set_state_dict(Job(w, **layout).optimizer.state_dict())
+        job.optimizer.set_state_dict(saved)
+        assert_same(job.train([2, 3]), other.train([2, 3]))
 
 
 def case_state_follows_a_parameter_into_another_layout(w):

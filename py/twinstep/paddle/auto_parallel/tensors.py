@@ -6,7 +6,7 @@ have the same weights, but each steps one slice of them, and has the state of th
 
 import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -99,7 +99,16 @@ def resharded(fw: Framework, tensor: Tensor, mesh: Any, placements: Placements) 
 def _cast(fw: Framework, tensor: Tensor, dtype: str) -> Tensor:
     if is_elsewhere(tensor) or fw.dtype(tensor) == dtype:
         return tensor
-    part = fw.convert(tensor._local_value(), dtype, None)
+    return mapped(tensor, lambda part: fw.convert(part, dtype, None))
+
+
+def mapped(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Applies an elementwise function to this rank's part, and keeps the layout."""
+    if not tensor.is_dist():
+        return function(tensor)
+    if is_elsewhere(tensor):
+        return tensor
+    part = function(tensor._local_value())
     return from_local(part, tensor.shape, tensor.process_mesh, placements_of(tensor))
 
 
@@ -165,6 +174,8 @@ def own_part(fw: Framework, param: Tensor, value: Any, placements: Placements | 
         value = fw.from_numpy(value.copy())
     if not param.is_dist():
         return whole_of(fw, value)
+    if _has_lost_its_placements(value):
+        value = value._local_value()
     mesh, shape = param.process_mesh, list(value.shape)
     if not value.is_dist() and shape in (list(param.shape), param._local_shape):
         given = replicated(mesh) if shape == list(param.shape) else placements_of(param)
@@ -172,6 +183,14 @@ def own_part(fw: Framework, param: Tensor, value: Any, placements: Placements | 
     if not value.is_dist() or list(value.shape) != list(param.shape):
         return value
     return local(fw, resharded(fw, value, mesh, placements or stepped_placements(param)))
+
+
+def _has_lost_its_placements(tensor: Tensor) -> bool:
+    """`copy.deepcopy` of a sharded tensor holds this rank's shard, but claims to be a replica."""
+    if not tensor.is_dist() or is_elsewhere(tensor):
+        return False
+    is_sharded = any(placement.is_shard() for placement in tensor.placements)
+    return not is_sharded and tensor._local_shape != list(tensor.shape)
 
 
 def whole_of(fw: Framework, tensor: Tensor) -> Tensor:

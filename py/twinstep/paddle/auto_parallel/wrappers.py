@@ -44,15 +44,11 @@ class _ShardOptimizer(api._ShardOptimizer):
             refuse_old_paddle()
 
     def state_dict(self) -> dict[str, Any]:
-        """As stock's does, it creates the state first, for a checkpoint to be loaded into.
-
-        Paddle's loader fails at a key that the checkpoint lacks, so this has only stock's keys,
-        unless a guard or random rounding needs the tags.
-        """
+        """Paddle's loader fails at a key that the checkpoint lacks, so this has only stock's keys,
+        unless a guard or random rounding needs the tags."""
         if not paddle.in_dynamic_mode():
             return super().state_dict()
         inner = self._inner_opt
-        inner._create_accumulators(None, [p for p in parameters_of(inner) if not p.stop_gradient])
         state, formats = inner.state_dict(), inner._request().formats()
         if "guards" in inner._extras() or any(
             each.moment_dtype in ("bfloat16", "int8") or each.master_weights == "stochastic"

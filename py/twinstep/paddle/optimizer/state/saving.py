@@ -87,12 +87,15 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
         """The stock layout, with one more tensor for each parameter that holds the rest.
 
         With sharding it holds this rank's shard, or on rank 0 after `consolidate_state_dict` all.
+        With auto-parallel parameters it creates the state first, since Paddle's distributed
+        checkpoint loads only the keys that it is given.
         """
         FRAMEWORK.refuse_capture("saving state")
         settle()
         request = self._request()
         records = self._shown_records(request)
-        state, tags = stock_format.write(request, records, extras := self._extras(), self._state)
+        extras, is_spread = self._extras(), self._is_auto_parallel(request)
+        state, tags = stock_format.write(request, records, extras, self._state, is_spread)
         if self._shards is None:
             # All tags repeat the extras, but for the running norms.
             tags = tags if "guards" in extras else dict(islice(tags.items(), 1))
@@ -101,10 +104,16 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
             state["LR_Scheduler"] = self._learning_rate.state_dict()
         return state if self._shards is None else shard_dicts.with_rank(state, self._shards.rank)
 
+    def _is_auto_parallel(self, request: Request) -> bool:
+        """`shard_optimizer` sets `_shard_fn`. Its parameters may be plain until a forward pass."""
+        return "_shard_fn" in vars(self) or any_among(request.params)
+
     def _shown_records(self, request: Request) -> Mapping[int, Record]:
         self._state.refuse_other_kinds()
         if self._shards is None:
-            if any_among(request.params):
+            if self._is_auto_parallel(request):
+                trained = filter(stock_format.is_trained, request.params)
+                self._create_accumulators(None, list(trained))
                 self._records()  # which fits the state to the present placements
             return self._state.shown(request)
         self._shards.state.create()
@@ -139,7 +148,8 @@ class SavesLikeStock(FusedOptimizer, stock.Optimizer):
     def _prepare_state_dict(self, state_dict: Mapping[str, Any]) -> list[Action]:
         """Checks and allocates all, and returns the actions that load."""
         request, load_schedule = self._request(), self._prepare_schedule(state_dict)
-        records, extras = stock_format.read(request, state_dict, self._names())
+        is_spread = self._is_auto_parallel(request)
+        records, extras = stock_format.read(request, state_dict, self._names(), is_spread)
         load = self._prepare_load(request, records, extras)
         return [load_schedule, load, lambda: setattr(self, "_exposed_tags", None)]
 

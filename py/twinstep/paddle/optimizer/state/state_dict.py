@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from paddle import Tensor
+from paddle import Tensor, bfloat16
 
 from twinstep.core import old_formats
 from twinstep.core.gradients.find import first_positions
@@ -51,9 +51,16 @@ def is_trained(param: Tensor) -> bool:
 
 
 def write(
-    request: Request, records: Mapping[int, Record], extras: Mapping[str, Any], state: Accumulators
+    request: Request,
+    records: Mapping[int, Record],
+    extras: Mapping[str, Any],
+    state: Accumulators,
+    is_spread: bool = False,
 ) -> tuple[dict[str, Any], dict[int, Tensor]]:
-    """Returns the state dict, which holds the records' own tensors, and its tags by position."""
+    """Returns the state dict, which holds the records' own tensors, and its tags by position.
+
+    With `is_spread` it is fit for Paddle's distributed checkpoint.
+    """
     entries, masters, tags, names = dict[str, Tensor](), {}, {}, state.names
     kinds = {key: f"_{names.prefix}{kind}_0" for key, kind in names.by_key.items()}
     tag = Tag.of(extras, [name_of(param) for param in request.params])
@@ -61,6 +68,8 @@ def write(
     for position, param in enumerate(request.params):
         if (record := records.get(position, {})) or (running and running[position][1]):
             owner = name = state.name_of(param)
+            if is_spread and "remainder" in record:  # the same bits, since no back end sends int16
+                record = {**record, "remainder": _bits_as(record["remainder"], "bfloat16")}
             record = _laid_out(param, record)
             if "master" in record:
                 masters[name], owner = record["master"], master_name(name)
@@ -72,7 +81,9 @@ def write(
             # With or without a master, since tools find the name of a key's parameter before that.
             key = f"{master_name(name)}_{_TAG}_0"
             entries[key] = tags[position] = state.fill_tag(param, record, words)
-    if not tags and (tag.skipped_steps or tag.seed or tag.shard or tag.guards):
+    # A distributed checkpoint is loaded in place, into keys that a new optimizer must have too.
+    is_needed = tag.skipped_steps or tag.seed or tag.shard or tag.guards
+    if not tags and (is_needed or is_spread):
         entries[_LONE_TAG] = tags[-1] = FRAMEWORK.tensor_from(common, FRAMEWORK.host)
     for key, tensor in entries.items():
         tensor.name = key
@@ -91,6 +102,17 @@ def _laid_out(param: Tensor, record: Record) -> Record:
             laid_out[key] = spread.like_state(param, record[key])
         laid_out[key].name = record[key].name
     return laid_out
+
+
+def _own_remainder(param: Tensor, saved: Tensor) -> Tensor:
+    """Takes one that is shown as bfloat16, and sends it as int32, since a cast changes a NaN."""
+    fw = FRAMEWORK
+    wide = spread.mapped(saved, lambda part: fw.convert(_bits_as(part, "int16"), "int32", None))
+    return fw.convert(spread.own_part(fw, param, wide), "int16", None)
+
+
+def _bits_as(tensor: Tensor, dtype: str) -> Tensor:
+    return FRAMEWORK.view(tensor.reshape([-1]).view(dtype), 0, tensor.shape)
 
 
 def without_tags(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -137,7 +159,7 @@ def _add_tags(saved: Saved, extras: Mapping[str, Any], kinds: StockNames) -> Non
 
 
 def read(
-    request: Request, state: Mapping[str, Any], names: StockNames
+    request: Request, state: Mapping[str, Any], names: StockNames, is_spread: bool = False
 ) -> tuple[dict[int, Record], Mapping[str, Any] | None]:
     """The records by position, and the extras, of which a stock state dict has none."""
     saved, extras = _by_parameter(state, names, request), state.get(_TAG)
@@ -170,9 +192,12 @@ def read(
             raise ValueError(f"the state of {name!r} has no {missing}")
         arrays = {key: value for key, value in record.items() if key not in POWER_KEYS}
         arrays["master"] = masters.get(name)
-        records[position] = {
-            k: spread.own_part(FRAMEWORK, param, v) for k, v in arrays.items()
-        } | counts
+        records[position] = counts | {
+            key: _own_remainder(param, value)
+            if is_spread and key == "remainder" and getattr(value, "dtype", None) == bfloat16
+            else spread.own_part(FRAMEWORK, param, value)
+            for key, value in arrays.items()
+        }
     return records, extras
 
 
