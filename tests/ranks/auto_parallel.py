@@ -262,6 +262,19 @@ def case_a_stock_scalers_flag_may_be_auto_parallel(w):
     assert_same(run.weights(), before)
 
 
+def case_a_program_may_put_a_function_around_the_wrappers_step(w):
+    def program(run):
+        optimizer, calls = w.d.ts.FusedSGD(0.5, run.params), []
+        optimizer = w.dist.shard_optimizer(optimizer) if any(run.layouts) else optimizer
+        step = optimizer.step
+        optimizer.step = lambda: calls.append(step())
+        results = run.train(optimizer) + run.train(optimizer, [0], w.d.ts.GradScaler(True, 4))
+        assert len(calls) == 5
+        return results
+
+    assert_as_one_process(w, on_a_line(w), program)
+
+
 def case_muon_takes_replicas(w):
     def program(run):
         return run.train(w.d.ts.FusedMuon(parameters=run.params, grad_clip=0.5))

@@ -5,7 +5,6 @@ it holds, and never calls that optimizer's `step`. So for one of ours it is made
 passes on the calls. The wrapper of any other optimizer stays as Paddle has it.
 """
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import paddle
@@ -67,12 +66,15 @@ class _ShardOptimizer(api._ShardOptimizer):
     _enable_sharding_overlap = _enable_tensor_fusion
 
 
-def _passing_on(name: str) -> Callable[..., Any]:
-    def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        receiver = self._inner_opt if paddle.in_dynamic_mode() else super(_ShardOptimizer, self)
-        return getattr(receiver, name)(*arguments, **keywords)
+def _passing_on(name: str) -> property:
+    """Gives the held optimizer's own method. Assignments go to that optimizer too, so a function
+    that a program puts around a method of the wrapper would otherwise call itself."""
 
-    return method
+    def method_of(self: Any) -> Any:
+        receiver = self._inner_opt if paddle.in_dynamic_mode() else super(_ShardOptimizer, self)
+        return getattr(receiver, name)
+
+    return property(method_of)
 
 
 def _new_wrapper(kind: type, optimizer: Any = None, *_: Any, **__: Any) -> Any:
@@ -88,8 +90,7 @@ api._ShardOptimizer.__new__ = staticmethod(_new_wrapper)
 
 def unwrapped(optimizer: Any) -> Any:
     """Returns our optimizer for its wrapper, whose step is no more than that optimizer's."""
-    is_plain = type(optimizer) is _ShardOptimizer and "step" not in vars(optimizer)
-    return optimizer._inner_opt if is_plain else optimizer
+    return optimizer._inner_opt if type(optimizer) is _ShardOptimizer else optimizer
 
 
 def is_shard_scalers_unscale(function: object) -> bool:
