@@ -5,7 +5,6 @@ it holds, and never calls that optimizer's `step`. So for one of ours it is made
 passes on the calls. The wrapper of any other optimizer stays as Paddle has it.
 """
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from paddle.distributed.auto_parallel import api
@@ -43,13 +42,9 @@ class _ShardOptimizer(api._ShardOptimizer):
             refuse_old_paddle()
 
     def state_dict(self) -> dict[str, Any]:
-        """As stock's does, it creates the state first, for a checkpoint to be loaded into.
-
-        Paddle's loader fails at a key that the checkpoint lacks, so this has only stock's keys,
-        unless a guard or random rounding needs the tags.
-        """
+        """Paddle's loader fails at a key that the checkpoint lacks, so this has only stock's keys,
+        unless a guard or random rounding needs the tags."""
         inner = self._inner_opt
-        inner._create_accumulators(None, [p for p in parameters_of(inner) if not p.stop_gradient])
         state, formats = inner.state_dict(), inner._request().formats()
         if "guards" in inner._extras() or any(
             each.moment_dtype in ("bfloat16", "int8") or each.master_weights == "stochastic"
@@ -68,11 +63,10 @@ class _ShardOptimizer(api._ShardOptimizer):
     _enable_sharding_overlap = _enable_tensor_fusion
 
 
-def _passing_on(name: str) -> Callable[..., Any]:
-    def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        return getattr(self._inner_opt, name)(*arguments, **keywords)
-
-    return method
+def _passing_on(name: str) -> property:
+    """Gives the held optimizer's own method. Assignments go to that optimizer too, so a function
+    that a program puts around a method of the wrapper would otherwise call itself."""
+    return property(lambda self: getattr(self._inner_opt, name))
 
 
 def _new_wrapper(kind: type, optimizer: Any = None, *_: Any, **__: Any) -> Any:
@@ -88,8 +82,7 @@ api._ShardOptimizer.__new__ = staticmethod(_new_wrapper)
 
 def unwrapped(optimizer: Any) -> Any:
     """Returns our optimizer for its wrapper, whose step is no more than that optimizer's."""
-    is_plain = type(optimizer) is _ShardOptimizer and "step" not in vars(optimizer)
-    return optimizer._inner_opt if is_plain else optimizer
+    return optimizer._inner_opt if type(optimizer) is _ShardOptimizer else optimizer
 
 
 def is_shard_scalers_unscale(function: object) -> bool:
