@@ -125,7 +125,7 @@ def test_a_plan_cannot_reach_outside_the_state(cpu, is_adaptive, monkeypatch):
     unread |= set() if is_adaptive else {"clip_at", "clip_offset"}
     unread |= {"power_at[1]"} if cpu.name == "torch" else set()
     for name in set(_core.PLAN_FIELDS) - unread:
-        for value in (-2, 2**40, 2**63 - 1):
+        for value in (_core.IN_POWERS - 1, 2**40, 2**63 - 1):
             plan = good.copy()
             plan[1, _core.PLAN_FIELDS.index(name)] = value
             tensors[PLAN] = cpu.tensor(plan)
