@@ -29,5 +29,5 @@ weights. `in_proj_weight` holds `q_proj.weight`, `k_proj.weight` and `v_proj.wei
 `q_proj_weight` is `q_proj.weight`, and `multihead_attn` is `cross_attn`.
 
 The settings of frozen parameters are not compared, and a parameter that the saved optimizer lacked
-follows its group.
+follows its group. The settings have `lazy_mode` only if it was on for some group.
 """

@@ -89,7 +89,7 @@ def _settings(entry: dict[str, Any], known: Collection[str]) -> SavedSettings | 
         groups.append(SavedGroup(**_entries("a group", group, SavedGroup._fields)))
         _names("names", group["names"], known)
         names = [*number_names(rule), *Iteration._fields * rule.has_two_stages]
-        _entries("a group's 'values'", group["values"], names)
+        _entries("a group's 'values'", group["values"], names, ["lazy_mode"])
     return SavedSettings(groups, dict(saved["own"]))
 
 

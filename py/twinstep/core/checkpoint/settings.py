@@ -59,6 +59,7 @@ def values_of(fw: Framework, rule: UpdateRule, group: Group) -> Values:
     values: Values = {name: float(fw.number(name, numbers[name])) for name in number_names(rule)}
     values["lr"] *= 1.0 if group.rate is None else fw.number("lr", group.rate)
     values["l1"] *= values["penalty"] != 0
+    values["lazy_mode"] = group.is_lazy
     return values | (plain(fw, group.matrices.iteration._asdict()) if group.matrices else {})
 
 
@@ -126,9 +127,12 @@ class Settings(ABC):
         for position, name in names.items():
             members[request.group_of[position]].append(name)
         owns = self._own_of_groups(optimizer, request)
+        any_lazy = any(group.is_lazy for group in request.groups)
         for group, held, own in zip(request.groups, members, owns, strict=True):
             if own is not None:
                 values = values_of(self._fw, request.rule, group)
+                if not any_lazy:  # A run can then take up lazy_mode at this checkpoint.
+                    del values["lazy_mode"]
                 groups.append(SavedGroup(held, values, own)._asdict())
         return {"groups": groups, "own": self.own_of(optimizer)}
 
@@ -151,7 +155,8 @@ class Settings(ABC):
         found = [values_of(self._fw, request.rule, group) for group in request.groups]
         for position, group in trained:
             for name, value in found[request.group_of[position]].items():
-                if value != (wanted := group.values[name]) and not (
+                wanted: Any = group.values.get(name, value)  # A file may lack lazy_mode.
+                if value != wanted and not (
                     isinstance(value, float) and math.isclose(value, wanted, rel_tol=_TOLERANCE)
                 ):
                     raise ValueError(

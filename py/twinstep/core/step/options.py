@@ -127,7 +127,12 @@ class Group(NamedTuple):
     moment_dtype: str | None = None
     sparse: str = "all rows"  # what a sparse gradient steps: a key of `_core.SPARSE_KINDS`
 
+    @property
+    def is_lazy(self) -> bool:
+        return self.sparse == "own rows"
+
     def with_lazy_mode(self, lazy_mode: Any) -> "Group":
+        lazy_mode = lazy_mode is not None and checks.flag("lazy_mode", lazy_mode)
         if lazy_mode and self.matrices is not None:
             raise ValueError("lazy_mode=True cannot be combined with Muon, which mixes all rows")
         return self._replace(sparse="own rows") if lazy_mode else self

@@ -33,6 +33,7 @@ from twinstep.paddle.optimizer.state.state_dict import is_trained
 # A file's name for a setting, and a group's. The optimizer's attribute starts with an underscore.
 _KEYS = {"beta1": "beta1", "beta2": "beta2", "eps": "epsilon"}
 _KEYS |= {"momentum": "momentum", "nesterov": "use_nesterov", "factor": "rescale_grad"}
+_KEYS |= {"lazy_mode": "lazy_mode"}
 
 
 def _kinds(optimizer: PaddleOptimizer, request: Request) -> list[Kind]:

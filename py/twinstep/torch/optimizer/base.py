@@ -37,9 +37,8 @@ from twinstep.torch.optimizer.state import TorchState, foreign, is_record, own_p
 Number: TypeAlias = float | torch.Tensor
 Clip: TypeAlias = Callable[..., Any] | float | None
 
-_NEVER_LOADED = ("lazy_mode", *FORMAT_KEYS)
 # How this optimizer runs, as against what it computes: a loaded state dict does not change them.
-OWN_KEYS = ("grad_clip", "capturable", "foreach", "fused", "differentiable", *_NEVER_LOADED)
+OWN_KEYS = ("grad_clip", "capturable", "foreach", "fused", "differentiable", *FORMAT_KEYS)
 _SETTINGS = ("lr", "weight_decay", "maximize", "foreach", "fused", "differentiable", "grad_clip")
 _STOCK = (*stock.AdamW.__mro__, stock.SGD)
 _PLAIN_CLIPS = {NoneType, float, int, *CLIPS}
@@ -384,8 +383,8 @@ class TorchOptimizer(FusedOptimizer, stock.Optimizer):
         groups = []
         for ours, theirs in zip(self.param_groups, saved_groups, strict=True):
             own = {key: ours[key] for key in (*OWN_KEYS, "params") if key in ours}
-            kept = {key: ours[key] for key in (*self.defaults, "param_names") if key in ours}
-            taken = {key: value for key, value in theirs.items() if key not in _NEVER_LOADED}
+            kept = {k: ours[k] for k in (*self.defaults, "param_names", "lazy_mode") if k in ours}
+            taken = {key: value for key, value in theirs.items() if key not in FORMAT_KEYS}
             groups.append(self._loaded_group(self.defaults | kept | taken | own, theirs))
         request = request._replace(groups=list(map(self._checked_group, groups)))
 

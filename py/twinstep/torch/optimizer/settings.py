@@ -90,6 +90,8 @@ class TorchSettings(Settings):
         new, rows = [dict(group) for group in old], list(request.groups)
         for index, (_, values, own) in sources.items():
             keys = own or {k: v for k, v in _spelled(values).items() if k in optimizer.defaults}
+            if "lazy_mode" in values:  # A group that has never had it on lacks the key.
+                keys = keys | {"lazy_mode": values["lazy_mode"]}
             group = new[index] | {k: like(new[index].get(k), v) for k, v in keys.items()}
             new[index] = optimizer._loaded_group(group, group)
             rows[index] = optimizer._full_group(new[index], rows[index].clip)
