@@ -30,7 +30,8 @@ def for_step(optimizer: Any, request: Request, given: Pairs | None = None) -> Gr
 def on_dense(request: Request, clip: OtherClip) -> OtherClip:
     """Gives a clip dense copies of sparse gradients, on which even stock's ClipGradByValue fails.
 
-    Under `lazy_mode`, and for the members of a CombinedOptimizer, the clipped rows are put back.
+    Under `lazy_mode` the result is sparse again. A CombinedOptimizer's members read the parameters'
+    own gradients, so there the clipped rows are put back into those.
     """
 
     def clip_copies(grads: Grads) -> Grads:
@@ -42,14 +43,21 @@ def on_dense(request: Request, clip: OtherClip) -> OtherClip:
             given[position] = _moved(FRAMEWORK.merged_values(grad), firsts, shape, numbers)
         clipped: list[Any] = list(clip(given))
         for position, grad in sparse.items():
-            is_lazy = request.groups[request.group_of[position]].sparse == "own rows"
+            is_lazy = request.groups[request.group_of[position]].is_lazy
             if clipped[position] is not None and (is_lazy or request.rule is PREPARE):
                 numbers, firsts = np.unique(np.int64(grad.rows()), return_index=True)
                 values = _moved(clipped[position], numbers, grad.shape, firsts)
-                clipped[position] = FRAMEWORK.with_values(grad, values)
+                target = grad if request.rule is PREPARE else _copy(grad)
+                clipped[position] = FRAMEWORK.with_values(target, values)
         return clipped
 
     return clip_copies
+
+
+def _copy(grad: paddle.Tensor) -> paddle.Tensor:
+    """Paddle cannot clone SelectedRows, but it can multiply them by one."""
+    with FRAMEWORK.working_on(grad.place):
+        return paddle.scale(grad) if grad.shape[0] else grad
 
 
 def _moved(source: paddle.Tensor, taken: np.ndarray, shape: Any, to: np.ndarray) -> paddle.Tensor:
