@@ -133,6 +133,15 @@ def test_a_clip_that_cannot_be_fused(cpu, combined, lazy):
     assert values(cpu, params[0]) == expected
 
 
+def test_such_a_clip_leaves_a_lazy_gradient_as_it_was_in_paddle(paddle_cpu):
+    d, params = paddle_cpu, [paddle_cpu.parameter([[0], [0]])]
+    clip = d.lib.nn.ClipGradByValue(1.5)
+    give(d, params, [rows([1, 1], [[1], [2]])])
+    d.optimizer(params, "SGD", lr=1.0, grad_clip=clip, lazy_mode=True).step()
+    assert values(d, params[0]) == [[0], [-1.5]]
+    assert dense_gradient(d, params[0]).tolist() == [[0], [3]]
+
+
 def test_unscale_and_a_stand_alone_clip(d):
     params = [d.parameter([[0], [0], [0]]), d.parameter([0])]
     optimizer, scaler = d.optimizer(params, "SGD", lr=1.0), d.scaler(init_scale=4.0)
@@ -227,6 +236,17 @@ def test_lazy_mode_refuses_8_bit_moments_and_muon_by_name(cpu):
     assert values(cpu, params[0]) == [[pytest.approx(-1, abs=0.02)]]
     with pytest.raises(ValueError, match=r"lazy_mode=True .* Muon"):
         cpu.optimizer([{"params": params, "lazy_mode": True}], "Muon")
+
+
+def test_the_lazy_mode_of_a_group_must_be_a_flag(cpu):
+    with pytest.raises(TypeError, match="lazy_mode must be True or False"):
+        cpu.optimizer([{"params": [cpu.parameter([[0]])], "lazy_mode": "False"}], "SGD")
+
+
+def test_muon_sends_a_sparse_gradient_to_another_optimizer_in_torch(torch_cpu):
+    give(torch_cpu, params := [torch_cpu.parameter([[0]])], [rows([0], [[1]])])
+    with pytest.raises(TypeError, match="another optimizer than Muon"):
+        torch_cpu.optimizer(params, "Muon").step()
 
 
 def look_up(d, weight, numbers, **options):

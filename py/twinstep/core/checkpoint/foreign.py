@@ -27,6 +27,8 @@ def parts_of(
     """Yields one parameter's state as tensors, with the names of their parts in a file."""
     for key, value in state.items():
         is_tensor = fw.is_tensor(value) and fw.all_dense([value])
+        if fw.is_tensor(value) and not is_tensor:
+            raise unsavable(member, repr(key), f"which is {fw.why_not_dense(value)}")
         if (
             not isinstance(key, str)
             or "/" in key

@@ -305,11 +305,12 @@ def _check_gradient(fw: Framework, wanted: StateRequest, grad: Any) -> None:
         raise TypeError(f"{name} must be a tensor, got {type(grad).__name__}")
     is_sparse = fw.is_sparse(grad) and wanted.group.sparse != "refused"
     if not (is_sparse or fw.all_dense([grad])):
+        other = "another optimizer than Muon and " if wanted.group.matrices else ""
         raise TypeError(
             f"{name} is {fw.why_not_dense(grad)}. If it is an embedding's, build that with "
-            "sparse=False, or step only its rows with lazy_mode=True."
+            f"sparse=False, or step only its rows with {other}lazy_mode=True."
         )
-    if is_sparse and spec.is_packed and wanted.group.sparse == "own rows":
+    if is_sparse and spec.is_packed and wanted.group.is_lazy:
         raise ValueError(
             f"{name} is sparse, and lazy_mode=True cannot step its rows alone with "
             "moment_dtype='int8', whose blocks span several rows. Give the embeddings a group with "
