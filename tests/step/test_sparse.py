@@ -278,6 +278,21 @@ def test_sgd_beside_stock_with_padding_an_empty_batch_and_an_idle_table(cpu, in_
     np.testing.assert_allclose(*results, rtol=1e-6)
 
 
+@pytest.mark.parametrize(("kind", "lazy"), [("AdamW", True), ("Momentum", False)])
+def test_a_zeroed_idle_table_steps_in_backward_as_it_does_otherwise(cpu, kind, lazy):
+    results = []
+    for in_backward in (False, True):
+        params = [cpu.parameter(normal((6, 3), seed)) for seed in range(2)]
+        optimizer = cpu.optimizer(params, kind, lazy_mode=lazy, step_in_backward=in_backward)
+        for batches in ([[3], [1, 2]], [[5]], [[4]], [[2], [3]], [[0]]):
+            for param, numbers in zip(params, batches, strict=False):
+                look_up(cpu, param, numbers, sparse=True)
+            optimizer.step()
+            optimizer.zero_grad(False) if cpu.name == "torch" else optimizer.clear_grad(True)
+        results.append(snapshot(cpu, optimizer, params))
+    assert_same_bits(*results)
+
+
 def test_lazy_adam_beside_torchs_sparse_adam(cpu, torch_cpu):
     results = []
     for d, kind, options in (

@@ -101,6 +101,7 @@ class InBackward:
         self._markers: dict[int, Marker | None] = {}  # by id; None if a newer optimizer has it
         self._now: _Iteration | None = None
         self._zeroed: set[int] = set()  # whose markers stood for zeros when a hook lifted them
+        self._sparse_zeros: dict[int, Tensor | None] = {}  # by id, if the last gradient was sparse
         self._checked: tuple[Request, Request, dict[int, int]] | None = None
         self._scaling = NO_SCALING  # for the next step, from a scaler that cannot pass it
         self._failure: BaseException | None = None  # of a hook, if it is left to `close` to raise
@@ -256,6 +257,11 @@ class InBackward:
         params = [marker.param for marker in markers]
         try:
             given = list(zip(params, gradients_of(params), strict=True))
+            for param, grad in given:
+                if grad is not None and fw.is_sparse(grad):
+                    self._sparse_zeros[id(param)] = fw.zeroed_sparse(grad)
+                else:
+                    self._sparse_zeros.pop(id(param), None)
             grads = owner._gradients(now.request, given)
             sums = owner._engine.step_each(now.request, grads, now.scale, now.rates)
             earlier = now.sums
@@ -341,8 +347,12 @@ class InBackward:
                 unseen += _bytes(param) * (key in hooked)
                 if unseen > BUCKET_BYTES:
                     self._owner._engine.warnings.once(_UNSEEN)
-            elif is_zeroed and fw.is_trained(param):
+            elif not (is_zeroed and fw.is_trained(param)):
+                continue
+            elif key not in self._sparse_zeros:
                 param.grad = fw.filled(param.shape, 0, fw.dtype(param), fw.device(param))
+            elif (zeros := self._sparse_zeros[key]) is not None:  # Dense zeros have every row.
+                param.grad = zeros
             else:
                 continue
             self._take(now, marker, may_be_needed=False)

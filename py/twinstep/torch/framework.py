@@ -203,6 +203,9 @@ class Torch(Framework):
         grad.data = torch.sparse_coo_tensor(grad._indices(), values, grad.shape, **flags)
         return grad
 
+    def zeroed_sparse(self, grad: Tensor) -> Tensor:
+        return torch.zeros_like(grad)
+
     def has_ranks(self) -> bool:
         return ranks.initialized()
 

@@ -232,6 +232,10 @@ class Framework(ABC):
     def with_values(self, grad: Tensor, values: Tensor) -> Tensor:
         """Gives a sparse gradient other values for the same rows, and returns it."""
 
+    def zeroed_sparse(self, grad: Tensor) -> Tensor | None:
+        """What zeroing would leave of a sparse gradient, which in Paddle is no gradient."""
+        return None
+
     def merged_values(self, grad: Tensor) -> Tensor:
         """New values for a sparse gradient: a row's first place has its sum, and its others 0."""
         values = self.sparse_values(grad)
