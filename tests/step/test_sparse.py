@@ -216,6 +216,21 @@ def test_float16_rows_are_unscaled_in_float32_for_a_hook_in_torch(torch_cpu):
     assert (seen, values(d, params[0])) == ([[[0], [2.0**-29]]], [[0], [-(2.0**-9)]])
 
 
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_rows_reach_a_custom_clip_unscaled_in_paddle(paddle_cpu, dtype, lazy):
+    d, params = paddle_cpu, [paddle_cpu.parameter(array([[0], [0]], dtype))]
+
+    class Passing(d.lib.nn.ClipGradByValue):
+        def _dygraph_clip(self, pairs):
+            return pairs
+
+    optimizer = d.optimizer(params, "SGD", lr=2.0**20, grad_clip=Passing(1.0), lazy_mode=lazy)
+    give(d, params, [Rows(np.int64([1, 1]), array([[1], [1]], dtype))])
+    d.scaler(init_scale=2.0**30).step(optimizer)
+    assert (values(d, params[0]), d.fw.dtype(params[0].grad)) == ([[0], [-(2.0**-9)]], dtype)
+
+
 def test_a_copy_stays_lazy(cpu):
     params = [cpu.parameter([[1], [1]])]
     params, optimizer = copy.deepcopy((params, cpu.optimizer(params, "AdamW", lazy_mode=True)))

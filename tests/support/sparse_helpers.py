@@ -28,7 +28,7 @@ def give(d, params, grads):
 
 
 def _give_selected_rows(d, param, grad):
-    """Only a backward pass makes SelectedRows, and on a CPU not in 16 bits. So this edits one."""
+    """Only a backward pass makes SelectedRows, and on a CPU not in float16. So this edits one."""
     other = d.parameter([[0]])
     with d.fw.working_on(d.place()):
         d.lib.nn.functional.embedding(d.tensor(np.int64([0])), other, sparse=True).backward()

@@ -203,7 +203,7 @@ class Paddle(Framework):
         return alias
 
     def rebind(self, tensor: Tensor, source: Tensor) -> None:
-        dense = tensor.get_tensor()
+        dense = (tensor.get_selected_rows() if tensor.is_selected_rows() else tensor).get_tensor()
         getattr(dense, "_share_data_nocheck_with", dense._share_data_with)(source.get_tensor())
 
     def can_rebind(self, tensor: Tensor) -> bool:
@@ -352,7 +352,7 @@ class Paddle(Framework):
 
     def with_values(self, grad: Tensor, values: Tensor) -> Tensor:
         if self.numel(values):
-            self.assign(self.sparse_values(grad), values)
+            self.rebind(grad, values)
         return grad
 
     def has_ranks(self) -> bool:

@@ -8,7 +8,8 @@ from twinstep.core.framework.base import Framework
 from twinstep.core.framework.tensors import Tensor
 from twinstep.core.gradients.find import gradients_of, own_gradients
 
-Originals = list[tuple[Tensor, Tensor]]  # parameters, each with its gradient's float16 memory
+# Parameters, each with its gradient's float16 memory. A sparse gradient has none that lasts.
+Originals = list[tuple[Tensor, Tensor | None]]
 
 
 def widen(fw: Framework, params: list[Tensor], originals: Originals) -> None:
@@ -16,11 +17,19 @@ def widen(fw: Framework, params: list[Tensor], originals: Originals) -> None:
     with fw.no_grad():
         pairs = zip(params, own_gradients(fw, params), strict=True)
         halves = {id(p): (p, g) for p, g in pairs if g is not None and fw.dtype(g) == "float16"}
-        filled = [(param, grad) for param, grad in halves.values() if fw.numel(grad)]
+        sparse = [(p, g) for p, g in halves.values() if fw.is_sparse(g)]
+        filled = [(p, g) for p, g in halves.values() if not fw.is_sparse(g) and fw.numel(g)]
         if all(fw.can_rebind(grad) for _, grad in filled):  # A program's buffer must stay whole.
             for param, grad in filled:
                 originals.append((param, fw.alias(grad)))
                 fw.rebind(grad, fw.convert(grad, "float32", None))
+            for param, grad in sparse:
+                originals.append((param, None))
+                _convert_values(fw, grad, "float32")
+
+
+def _convert_values(fw: Framework, sparse: Tensor, dtype: str) -> None:
+    fw.with_values(sparse, fw.convert(fw.sparse_values(sparse), dtype, None))
 
 
 def narrow(fw: Framework, originals: Originals) -> None:
@@ -29,7 +38,12 @@ def narrow(fw: Framework, originals: Originals) -> None:
         while originals:
             param, original = originals[-1]
             (grad,) = gradients_of([param])
-            if grad is not None and fw.dtype(grad) == "float32" and fw.can_rebind(grad):
-                fw.assign(original, grad)
-                fw.rebind(grad, original)
+            if grad is not None and fw.dtype(grad) == "float32":
+                if fw.is_sparse(grad):
+                    _convert_values(fw, grad, "float16")
+                elif fw.can_rebind(grad):
+                    if original is None:  # The program's code has made it dense.
+                        original = fw.convert(grad, "float16", None)
+                    fw.assign(original, grad)
+                    fw.rebind(grad, original)
             originals.pop()

@@ -62,13 +62,15 @@ def _copy(grad: paddle.Tensor) -> paddle.Tensor:
 
 def _moved(source: paddle.Tensor, taken: np.ndarray, shape: Any, to: np.ndarray) -> paddle.Tensor:
     """Returns zeros of this shape, with the `taken` rows of the source at the rows `to`."""
-    place = FRAMEWORK.device(source)
-    zeros = FRAMEWORK.filled(shape, 0, FRAMEWORK.dtype(source), place)
+    place, dtype = FRAMEWORK.device(source), FRAMEWORK.dtype(source)
     if not taken.size:
-        return zeros
+        return FRAMEWORK.filled(shape, 0, dtype, place)
+    index = np.zeros(shape[0], np.int64)  # On a CPU, `scatter` takes no bfloat16.
+    index[to] = np.arange(1, to.size + 1)
     with FRAMEWORK.working_on(place):
         rows = paddle.gather(source, FRAMEWORK.tensor_from(taken, place))
-        return paddle.scatter(zeros, FRAMEWORK.tensor_from(to, place), rows)
+        rows = paddle.concat([FRAMEWORK.filled([1, *shape[1:]], 0, dtype, place), rows])
+        return paddle.gather(rows, FRAMEWORK.tensor_from(index, place))
 
 
 def zero_on_own_places(params: list[paddle.Tensor]) -> None:
