@@ -133,6 +133,15 @@ def test_a_clip_that_cannot_be_fused(cpu, combined, lazy):
     assert values(cpu, params[0]) == expected
 
 
+def test_such_a_clip_leaves_a_lazy_gradient_as_it_was_in_paddle(paddle_cpu):
+    d, params = paddle_cpu, [paddle_cpu.parameter([[0], [0]])]
+    clip = d.lib.nn.ClipGradByValue(1.5)
+    give(d, params, [rows([1, 1], [[1], [2]])])
+    d.optimizer(params, "SGD", lr=1.0, grad_clip=clip, lazy_mode=True).step()
+    assert values(d, params[0]) == [[0], [-1.5]]
+    assert dense_gradient(d, params[0]).tolist() == [[0], [3]]
+
+
 def test_unscale_and_a_stand_alone_clip(d):
     params = [d.parameter([[0], [0], [0]]), d.parameter([0])]
     optimizer, scaler = d.optimizer(params, "SGD", lr=1.0), d.scaler(init_scale=4.0)
@@ -207,6 +216,21 @@ def test_float16_rows_are_unscaled_in_float32_for_a_hook_in_torch(torch_cpu):
     assert (seen, values(d, params[0])) == ([[[0], [2.0**-29]]], [[0], [-(2.0**-9)]])
 
 
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_rows_reach_a_custom_clip_unscaled_in_paddle(paddle_cpu, dtype, lazy):
+    d, params = paddle_cpu, [paddle_cpu.parameter(array([[0], [0]], dtype))]
+
+    class Passing(d.lib.nn.ClipGradByValue):
+        def _dygraph_clip(self, pairs):
+            return pairs
+
+    optimizer = d.optimizer(params, "SGD", lr=2.0**20, grad_clip=Passing(1.0), lazy_mode=lazy)
+    give(d, params, [Rows(np.int64([1, 1]), array([[1], [1]], dtype))])
+    d.scaler(init_scale=2.0**30).step(optimizer)
+    assert (values(d, params[0]), d.fw.dtype(params[0].grad)) == ([[0], [-(2.0**-9)]], dtype)
+
+
 def test_a_copy_stays_lazy(cpu):
     params = [cpu.parameter([[1], [1]])]
     params, optimizer = copy.deepcopy((params, cpu.optimizer(params, "AdamW", lazy_mode=True)))
@@ -227,6 +251,17 @@ def test_lazy_mode_refuses_8_bit_moments_and_muon_by_name(cpu):
     assert values(cpu, params[0]) == [[pytest.approx(-1, abs=0.02)]]
     with pytest.raises(ValueError, match=r"lazy_mode=True .* Muon"):
         cpu.optimizer([{"params": params, "lazy_mode": True}], "Muon")
+
+
+def test_the_lazy_mode_of_a_group_must_be_a_flag(cpu):
+    with pytest.raises(TypeError, match="lazy_mode must be True or False"):
+        cpu.optimizer([{"params": [cpu.parameter([[0]])], "lazy_mode": "False"}], "SGD")
+
+
+def test_muon_sends_a_sparse_gradient_to_another_optimizer_in_torch(torch_cpu):
+    give(torch_cpu, params := [torch_cpu.parameter([[0]])], [rows([0], [[1]])])
+    with pytest.raises(TypeError, match="another optimizer than Muon"):
+        torch_cpu.optimizer(params, "Muon").step()
 
 
 def look_up(d, weight, numbers, **options):
@@ -256,6 +291,21 @@ def test_sgd_beside_stock_with_padding_an_empty_batch_and_an_idle_table(cpu, in_
         assert all(plan is plans[1] for plan in plans[1:])
         results.append([cpu.numpy(param) for param in params])
     np.testing.assert_allclose(*results, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("kind", "lazy"), [("AdamW", True), ("Momentum", False)])
+def test_a_zeroed_idle_table_steps_in_backward_as_it_does_otherwise(cpu, kind, lazy):
+    results = []
+    for in_backward in (False, True):
+        params = [cpu.parameter(normal((6, 3), seed)) for seed in range(2)]
+        optimizer = cpu.optimizer(params, kind, lazy_mode=lazy, step_in_backward=in_backward)
+        for batches in ([[3], [1, 2]], [[5]], [[4]], [[2], [3]], [[0]]):
+            for param, numbers in zip(params, batches, strict=False):
+                look_up(cpu, param, numbers, sparse=True)
+            optimizer.step()
+            optimizer.zero_grad(False) if cpu.name == "torch" else optimizer.clear_grad(True)
+        results.append(snapshot(cpu, optimizer, params))
+    assert_same_bits(*results)
 
 
 def test_lazy_adam_beside_torchs_sparse_adam(cpu, torch_cpu):
