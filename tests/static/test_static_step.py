@@ -231,6 +231,15 @@ def test_a_rate_that_is_written_into_stocks_variable_holds(d, paddle):
     assert_same_bits(train(program, [0]), before)
 
 
+def test_a_schedule_that_is_not_finite_is_refused_before_any_write(d, paddle):
+    schedule = paddle.optimizer.lr.LambdaDecay(0.1, lambda epoch: np.nan if epoch else 1.0)
+    program = Static(d, lambda w: d.ts.FusedSGD(schedule, w))
+    before = train(program, [0])
+    with pytest.raises(ValueError, match="the learning rate"):
+        train(program, [1])
+    assert_same_bits(program.weights(), before)
+
+
 def test_state_of_another_dtype_is_refused_before_any_write(d, paddle, capfd):
     program = Static(d, recipe(d, "momentum"))
     program.tensor("p0_velocity_0").set(np.zeros(SHAPES[0], np.uint16), paddle.CPUPlace())

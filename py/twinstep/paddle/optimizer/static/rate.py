@@ -6,6 +6,7 @@ step does.
 """
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ import paddle
 from paddle.base.data_feeder import convert_dtype
 from paddle.optimizer.lr import LRScheduler
 
+from twinstep.core import checks
 from twinstep.paddle import ops, stock
 
 
@@ -28,7 +30,8 @@ class _Publisher:
     def __call__(self) -> float:
         if self._earlier is not None:
             self._earlier()
-        ops.post_rate(self._key, rate := float(self._schedule()))
+        rate = checks.real("the learning rate", float(self._schedule()), "()", -math.inf)
+        ops.post_rate(self._key, rate)
         return rate
 
     @property  # type: ignore[misc]
