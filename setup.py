@@ -224,7 +224,7 @@ class BuildCore(build_ext):
         sources = [path for path in SOURCE.rglob("*.*") if used is None or path.name in used]
         fresh = record.exists() and record.stat().st_mtime > max(p.stat().st_mtime for p in sources)
         if self.force or not fresh or record.read_text() != shlex.join(command):
-            self.announce(shlex.join(command), logging.INFO)
+            logging.info(shlex.join(command))
             record.unlink(missing_ok=True)
             subprocess.run(
                 [*command, "-MMD", "-MF", str(inputs), "-c", "-o", str(output)], check=True

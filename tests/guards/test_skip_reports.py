@@ -50,6 +50,11 @@ def test_a_spike_names_the_largest_gradient_and_is_no_warning(d, capsys):
     assert re.search(r"step 5 .*spike.*largest.*parameter 1", capsys.readouterr().err)
 
 
+def test_the_first_spike_is_told_after_an_overflow_too(d, capsys):
+    assert len(heard(d, "N....S", skip_spikes=d.ts.SpikeRule(window=4))) == 1
+    assert re.search(r"step 6 .*spike", capsys.readouterr().err)
+
+
 @pytest.mark.parametrize("stock", [False, True], ids=["our optimizer", "stock"])
 @pytest.mark.parametrize(
     ("pattern", "expected"),

@@ -260,7 +260,7 @@ def test_the_user_hears_of_skipped_steps(anywhere, capfd):
         program.step(grads)
     lines = [line for line in capfd.readouterr().err.splitlines() if line.startswith("twinstep")]
     assert [line.split(" was")[0][-6:] for line in lines] == ["step 2", "step 5"]
-    assert "not finite (p0). So far 4 steps" in lines[1]
+    assert "not finite (p0). So far 4 of 5 steps" in lines[1]
 
 
 @pytest.mark.filterwarnings("ignore::twinstep.SkippedStepWarning")

@@ -40,7 +40,7 @@ def _conclude(process: int) -> None:
     if line := report.totals.line():
         report.show(line)
     elif os.environ.get(SCRIPT_PROCESS) == str(process) and not report.lines:
-        report.say("replaced nothing in this process, which called no stock step or clip")
+        report.say("replaced nothing in this process; any that it has started report their own")
 
 
 def _begin(undo: ExitStack) -> None:

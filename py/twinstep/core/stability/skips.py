@@ -27,9 +27,10 @@ def described(name: str, param: Tensor) -> str:
 
 
 class SkipReport:
-    """Reports an optimizer's 1st, 4th, 16th ... skip, and gives the total when its `owner` ends.
+    """Reports an optimizer's 1st, 4th, 16th ... overflow, and likewise its spikes.
 
-    It leaves out the overflows by which a loss scale finds its level. It holds no parameter.
+    It gives the total when its `owner` ends, and leaves out the overflows by which a loss scale finds
+    its level. It holds no parameter.
     """
 
     def __init__(self, fw: Framework, owner: object) -> None:
@@ -42,7 +43,8 @@ class SkipReport:
         self.is_muted = False  # as while a CombinedOptimizer reports for it
         self.judges_each = False  # whether a skip leaves out only the tensors that are at fault
         self._other_steps = 0  # those that are not in the log
-        self._skips = self._unexpected = self._last_skip = self._allowance = 0
+        self._skips = self._last_skip = self._allowance = 0
+        self._unexpected = [0, 0]  # overflows and spikes
         weakref.finalize(owner, self._give_total)
 
     def notice_on(self, device: Device) -> Notice:
@@ -103,8 +105,8 @@ class SkipReport:
         if self.is_scaled and is_dynamic and is_searching and not is_spike:
             self._allowance = max(self._allowance - 1, 0)
             return False
-        self._unexpected += 1
-        return self._unexpected.bit_count() == 1 and self._unexpected.bit_length() % 2 == 1
+        count = self._unexpected[is_spike] = self._unexpected[is_spike] + 1
+        return count.bit_count() == 1 and count.bit_length() % 2 == 1
 
     def _share(self, steps: int) -> str:
         return f"{self._skips} of {steps} steps ({100 * self._skips / steps:.3g}%)"
@@ -125,5 +127,5 @@ class SkipReport:
         if os.getpid() != self._pid:  # A forked child must not touch pinned memory.
             return
         self._read_log(lambda _: None)
-        if self._unexpected or 2 * self._skips > self._steps():
+        if any(self._unexpected) or 2 * self._skips > self._steps():
             print(f"twinstep: an optimizer skipped {self._share(self._steps())}", file=sys.stderr)

@@ -53,7 +53,8 @@ class Options:
         step_in_backward: Any = False,
     ) -> "Options":
         if not isinstance(skip_spikes, SpikeRule | None):
-            raise TypeError(f"skip_spikes must be a SpikeRule, got {type(skip_spikes).__name__}")
+            kind = type(skip_spikes).__name__
+            raise TypeError(f"skip_spikes must be a SpikeRule, such as SpikeRule(), got {kind}")
         masters, moments = _checked_format(fw, master_weights, moment_dtype)
         return cls(
             True if masters is None else masters,
