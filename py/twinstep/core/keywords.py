@@ -4,7 +4,7 @@ import inspect
 import re
 from typing import Any
 
-_HEADING = "Arguments (any that is not listed means what it does in the framework):"
+_HEADING = "Arguments (without those that it shares with a stock class or function):"
 
 # In these texts an entry starts at the margin with its keyword, and its other lines are indented.
 _MUON = """
@@ -87,7 +87,7 @@ differentiable: True is refused, since autograd cannot see into the fused step.
 
 _RANKS = """
 process_group: Ranks that each hold different parameters, such as a pipeline's stages. They share
-    one norm and one verdict, so all of them must make the call. The default, None, suits one
+    one norm and skip together, so all of them must make the call. The default, None, suits one
     process, data parallelism and DTensors.
 """
 

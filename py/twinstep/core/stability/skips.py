@@ -29,8 +29,8 @@ def described(name: str, param: Tensor) -> str:
 class SkipReport:
     """Reports an optimizer's 1st, 4th, 16th ... overflow, and likewise its spikes.
 
-    It gives the total when its `owner` ends, and leaves out the overflows by which a loss scale finds
-    its level. It holds no parameter.
+    It gives the total when its `owner` ends, and leaves out the overflows by which a loss scale
+    finds its level. It holds no parameter.
     """
 
     def __init__(self, fw: Framework, owner: object) -> None:

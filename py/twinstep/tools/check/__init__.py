@@ -25,9 +25,9 @@ def _targets(name: str) -> Iterator[tuple[str, drivers.Driver]]:
     print(f"{name} {on_cpu.lib.__version__}; GPUs: {', '.join(gpus) or 'none'}")
     if cuda := on_cpu.cuda_version():
         advice = "" if gpus else " A GPU that it does not list is hidden, or needs a newer driver."
-        print(f"  It was built with CUDA {cuda}.{advice}")
+        print(f"  This {name} was built with CUDA {cuda}.{advice}")
     else:
-        print("  It was built without CUDA, so it can use no GPU.")
+        print(f"  This {name} was built without CUDA, so it can use no GPU.")
     chosen = twinstep.instruction_set()
     try:
         for instruction_set in twinstep.instruction_sets():
