@@ -21,9 +21,7 @@ const phi::SelectedRows* selected_rows(const phi::TensorBase* t) {
 
 // Paddle keeps the row numbers on the host.
 ts_tensor rows_of(const phi::SelectedRows& grad) {
-  const std::vector<int64_t>& rows = grad.rows();
-  return {
-      const_cast<int64_t*>(rows.data()), int64_t(rows.size()), nullptr, 0, TS_INT64, TS_HOST, 1};
+  return host_vector(grad.rows().data(), grad.rows().size(), TS_INT64);
 }
 
 // The views of a step's gradients, of which a sparse one shows its values.

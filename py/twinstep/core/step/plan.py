@@ -82,9 +82,8 @@ class Plan:
         fw, count, placement = state.fw, len(request.params), request.placement
         self._fw, self._state, self._guards, self._graphs = fw, state, guards, graphs
         self.request, self._need_clip = request, need_clip(request.params)
-        clips = {id(group.clip): group.clip for group in request.groups if group.clip is not None}
-        self._clips = list(clips.values())  # scope i + 1 is clips[i]'s
-        self._scope_of = {key: scope for scope, key in enumerate(clips, 1)}
+        self._clips = request.fused_clips()
+        self._scope_of = {id(clip): scope for scope, clip in enumerate(self._clips, 1)}
         axes = placement.axes if placement else [()] * count
         self._sites = list(map(Site, fw.devices(request.weights), axes))  # by position
         numbers: dict[Site, int] = {}

@@ -1,7 +1,7 @@
 """What an optimizer asks of the engine."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from twinstep.core.framework.base import Framework
 from twinstep.core.framework.ranks import Axes
@@ -100,6 +100,10 @@ class Request(NamedTuple):
     def formats(self) -> list[Options]:
         """Returns the options that hold for each group."""
         return list(map(self.options.of, self.groups))
+
+    def fused_clips(self) -> list[Any]:
+        """Returns each clip once. Scope i + 1 is that of clip i."""
+        return list({id(g.clip): g.clip for g in self.groups if g.clip is not None}.values())
 
     def adaptive_clips(self) -> dict[int, AdaptiveClip]:
         """By position, for the parameters that have one."""

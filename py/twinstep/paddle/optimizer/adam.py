@@ -14,7 +14,7 @@ from twinstep.core.step.rules import ADAM
 from twinstep.core.zero.options import Sharding
 from twinstep.paddle import stock
 from twinstep.paddle.optimizer.base import Number, PaddleOptimizer, as_clip, checked_rate
-from twinstep.paddle.optimizer.groups import IsDecayed, Kind, RateOf
+from twinstep.paddle.optimizer.groups import IsDecayed, Kind, RateOf, lazy_mode_of
 from twinstep.paddle.optimizer.state.names import StockNames
 
 
@@ -34,7 +34,7 @@ def adam_group(optimizer: Any, settings: Mapping[str, Any], kind: Kind, lr: floa
     penalty, l1 = kind.penalty(optimizer)
     arrays = 3 if getattr(optimizer, "_amsgrad", False) else 2  # Stock has it since Paddle 3.
     group = Group(lr, own, arrays, penalty=penalty, l1=l1)
-    return group.with_lazy_mode(settings.get("lazy_mode", optimizer._lazy_mode))
+    return group.with_lazy_mode(lazy_mode_of(optimizer, settings))
 
 
 def adamw_group(optimizer: Any, settings: Mapping[str, Any], kind: Kind, lr: float) -> Group:

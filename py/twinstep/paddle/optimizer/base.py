@@ -93,7 +93,7 @@ class PaddleOptimizer(ReadsGroups):
             self._found_inf: Any = None
             with static.dynamic_mode():
                 self._start_engine()
-            check_new(self, self._request() if paddle.in_dynamic_mode() else static.request(self))
+            check_new(self)
 
     @override
     def _start_engine(self) -> None:

@@ -37,15 +37,16 @@ def on_dense(request: Request, clip: OtherClip) -> OtherClip:
     def clip_copies(grads: Grads) -> Grads:
         given: list[Any] = list(grads)
         sparse = {i: g for i, g in enumerate(given) if g is not None and g.is_selected_rows()}
+        rows = {i: np.unique(np.int64(g.rows()), return_index=True) for i, g in sparse.items()}
         for position, grad in sparse.items():
-            numbers, firsts = np.unique(np.int64(grad.rows()), return_index=True)
+            numbers, firsts = rows[position]
             shape = request.params[position].shape
             given[position] = _moved(FRAMEWORK.merged_values(grad), firsts, shape, numbers)
         clipped: list[Any] = list(clip(given))
         for position, grad in sparse.items():
             is_lazy = request.groups[request.group_of[position]].is_lazy
             if clipped[position] is not None and (is_lazy or request.rule is PREPARE):
-                numbers, firsts = np.unique(np.int64(grad.rows()), return_index=True)
+                numbers, firsts = rows[position]
                 values = _moved(clipped[position], numbers, grad.shape, firsts)
                 target = grad if request.rule is PREPARE else _copy(grad)
                 clipped[position] = FRAMEWORK.with_values(target, values)

@@ -10,7 +10,6 @@ from paddle.regularizer import L1Decay, L2Decay, WeightDecayRegularizer
 from twinstep._core import attributes
 from twinstep.core.notices import warn
 from twinstep.core.patch.hooks import is_unedited
-from twinstep.core.step.request import Request
 from twinstep.core.step.watch import CLIP_METHODS, Watch
 from twinstep.paddle import stock
 from twinstep.paddle.clip import CLIPS
@@ -40,12 +39,22 @@ def parameters_of(optimizer: Any) -> list[paddle.Tensor]:
     return params
 
 
-def check_new(optimizer: Any, request: Request) -> None:
+def lazy_mode_of(optimizer: Any, group: Mapping[str, Any]) -> Any:
+    """Stock's SGD and Momentum have no such setting."""
+    return group.get("lazy_mode", getattr(optimizer, "_lazy_mode", False))
+
+
+def check_new(optimizer: Any) -> None:
     """Checks the groups and the parameters at the end of one of our constructors."""
-    is_dynamic = paddle.in_dynamic_mode()  # or else `minimize` finds and checks the parameters
-    if is_dynamic and not request.params:
-        raise ValueError("the optimizer got an empty parameter list")
-    params: list[paddle.Tensor] = request.params if is_dynamic else []
+    if paddle.in_dynamic_mode():
+        request = optimizer._request()
+        if not (params := request.params):
+            raise ValueError("the optimizer got an empty parameter list")
+    else:  # `minimize` finds and checks the parameters.
+        request, params = (
+            optimizer._request_for(groups_of(optimizer), float(optimizer.get_lr())),
+            [],
+        )
     for position, param in enumerate(params):
         if not FRAMEWORK.is_tensor(param):
             raise TypeError(f"parameter {position} must be a tensor, got {type(param).__name__}")

@@ -13,7 +13,7 @@ from twinstep.core.zero.options import Sharding
 from twinstep.paddle import stock
 from twinstep.paddle.optimizer.adam import checked_function
 from twinstep.paddle.optimizer.base import Number, PaddleOptimizer, as_clip, checked_rate
-from twinstep.paddle.optimizer.groups import IsDecayed, Kind, RateOf
+from twinstep.paddle.optimizer.groups import IsDecayed, Kind, RateOf, lazy_mode_of
 from twinstep.paddle.optimizer.state.names import StockNames
 
 
@@ -100,4 +100,4 @@ class FusedLion(DecaysLikeAdamW):
         decay = self._decay(settings, kind)
         penalty, l1 = kind.penalty(self)
         group = Group(lr, betas, arrays=1, decay=decay, penalty=penalty, l1=l1, counts_steps=True)
-        return group.with_lazy_mode(settings.get("lazy_mode", self._lazy_mode))
+        return group.with_lazy_mode(lazy_mode_of(self, settings))

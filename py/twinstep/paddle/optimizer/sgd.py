@@ -13,20 +13,15 @@ from twinstep.core.step.rules import SGD
 from twinstep.core.zero.options import Sharding
 from twinstep.paddle import stock
 from twinstep.paddle.optimizer.base import PaddleOptimizer, as_clip, checked_rate
-from twinstep.paddle.optimizer.groups import Kind
+from twinstep.paddle.optimizer.groups import Kind, lazy_mode_of
 from twinstep.paddle.optimizer.state.names import StockNames
-
-
-def _lazy_mode(optimizer: Any, settings: Mapping[str, Any]) -> Any:
-    """Stock's SGD and Momentum have no such setting."""
-    return settings.get("lazy_mode", getattr(optimizer, "_lazy_mode", False))
 
 
 def sgd_group(optimizer: Any, settings: Mapping[str, Any], kind: Kind, lr: float) -> Group:
     """Reads the settings of an SGD, ours or stock."""
     penalty, l1 = kind.penalty(optimizer)
     group = Group(lr, (0.0, 0.0, 0.0), arrays=0, penalty=penalty, l1=l1)
-    return group.with_lazy_mode(_lazy_mode(optimizer, settings))
+    return group.with_lazy_mode(lazy_mode_of(optimizer, settings))
 
 
 def momentum_group(optimizer: Any, settings: Mapping[str, Any], kind: Kind, lr: float) -> Group:
@@ -46,7 +41,7 @@ def momentum_group(optimizer: Any, settings: Mapping[str, Any], kind: Kind, lr: 
             )
         penalty += settings.get("regularization_coeff", optimizer._regularization_coeff)
     group = Group(lr, (momentum, 0.0, nesterov), arrays=1, penalty=penalty, l1=l1, factor=factor)
-    return group.with_lazy_mode(_lazy_mode(optimizer, settings))
+    return group.with_lazy_mode(lazy_mode_of(optimizer, settings))
 
 
 class FusedSGD(PaddleOptimizer, stock.SGD):

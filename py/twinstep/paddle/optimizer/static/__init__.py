@@ -9,7 +9,6 @@ from paddle.base.dygraph.base import in_to_static_mode
 from typing_extensions import override
 
 from twinstep.core.notices import warn
-from twinstep.core.step.request import Request
 from twinstep.core.step.rules import PREPARE
 from twinstep.paddle import stock
 from twinstep.paddle.clip import Pairs
@@ -45,12 +44,6 @@ def refuse_unsupported(optimizer: Any, keywords: Mapping[str, Any]) -> None:
 def dynamic_mode() -> AbstractContextManager[Any]:
     """Making a tensor in static mode would crash Paddle."""
     return nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard()
-
-
-def request(optimizer: Any) -> Request:
-    """Returns the settings of an optimizer that may not know its parameters yet."""
-    checked: Request = optimizer._request_for(groups_of(optimizer), float(optimizer.get_lr()))
-    return checked
 
 
 def _summed(pairs: Pairs) -> dict[str, tuple[Any, Any]]:

@@ -62,12 +62,12 @@ class StaticStep:
             _check(request.name(position), request.params[position], grads[position])
         for group in request.groups:
             group.check_new(FRAMEWORK, request.rule)
-        clips = {id(group.clip): group.clip for group in request.groups if group.clip is not None}
-        if any(getattr(clip, "_mp_groups", ()) for clip in clips.values()):
+        clips = request.fused_clips()
+        if any(getattr(clip, "_mp_groups", ()) for clip in clips):
             raise NotImplementedError("process_group is for dynamic mode, not for a static program")
-        if any(limit_and_eps(clip)[0] == 0 for clip in clips.values()):
+        if any(limit_and_eps(clip)[0] == 0 for clip in clips):
             warn(ZERO_LIMIT)
-        self._scope_of = {key: scope for scope, key in enumerate(clips, 1)}
+        self._scope_of = {id(clip): scope for scope, clip in enumerate(clips, 1)}
         self._key, is_scaled = secrets.randbits(63), found_inf is not None
         self._measures = request.options.measures(bool(clips or other_clip or is_scaled))
         found_inf = found_inf if is_scaled else paddle.zeros([1], "bool")
@@ -112,8 +112,8 @@ class StaticStep:
             for number in group._replace(lr=ratio).row(FRAMEWORK, request.rule)
         ]
 
-    def _add_state(self, optimizer: Any, position: int) -> Callable[[str], dict[str, int]]:
-        """Returns a function that gives the parameter's row of the plan for a gradient's dtype."""
+    def _add_state(self, optimizer: Any, position: int) -> dict[str, int]:
+        """Returns the parameter's row of the plan, but for its gradient's dtype."""
         request, param = self._request, self._request.params[position]
         group = request.groups[request.group_of[position]]
         options, shape = request.options.of(group), tuple(param.shape)
@@ -127,7 +127,7 @@ class StaticStep:
             settings = dict(zip(AdaptiveClip.SETTINGS, group.clip._settings(), strict=True))
             words = np.array([settings.get(name, 0) for name in _core.CLIP_STATE_FIELDS], float)
             row["clip_at"] = self._index(self._guard(optimizer, param, "clip", words))
-        return lambda dtype: row | {"grad_dtype": _core.FLOAT_DTYPES[dtype]}
+        return row
 
     def _guard(self, optimizer: Any, owner: Any, kind: str, settings: np.ndarray) -> Any:
         """Returns a guard's state. Each run writes the words of `settings` that are not 0 into it,
@@ -149,7 +149,7 @@ class StaticStep:
         present = [position for position in self._rows if grads[position] is not None]
         if not present:
             return
-        rows = [self._rows[position](dtype_of(grads[position])) for position in present]
+        rows = [self._rows[i] | {"grad_dtype": _DTYPES[dtype_of(grads[i])]} for i in present]
         words = _core.workspace_words(len(rows), sum(r["numel"] for r in rows), len(self._rates))
         tables = [int(row[name]) for row in rows for name in _core.PLAN_FIELDS]
         tables += [*ops.as_bits(self._settings), *(_DTYPES[dtype_of(value)] for value in state)]
