@@ -60,6 +60,23 @@ def test_two_optimizers_follow_their_schedules_in_one_program(d, paddle):
     assert_same_bits(losses(paddle, both), losses(paddle, one))
 
 
+@pytest.mark.parametrize("is_first", [True, False])
+def test_our_schedule_goes_on_beside_a_stock_optimizers(d, paddle, is_first):
+    def both(first, second, loss):
+        kinds = (d.ts.FusedSGD, paddle.optimizer.SGD)[:: 1 if is_first else -1]
+        schedules = cosine(paddle), cosine(paddle)
+        for kind, schedule, layer in zip(kinds, schedules, (first, second), strict=True):
+            kind(schedule, layer.parameters()).minimize(loss)
+        for schedule in schedules:
+            schedule.step(6)
+
+    def one(_, __, loss):
+        d.ts.FusedSGD(schedule := cosine(paddle)).minimize(loss)
+        schedule.step(6)
+
+    np.testing.assert_allclose(losses(paddle, both), losses(paddle, one), rtol=1e-5, atol=1e-6)
+
+
 def test_a_schedule_that_is_assigned_to_the_program_holds(d, paddle):
     def minimize(kind, _, __, loss):
         kind(cosine(paddle)).minimize(loss)

@@ -20,16 +20,18 @@ from twinstep.paddle import ops, stock
 
 
 class _Publisher:
-    """Stands for a program's schedule, which the executor calls before each run. It also posts the
-    rate for the operator `declared_rate`, and serves the program's earlier schedule, since the
-    executor knows of only one."""
+    """Stands for a program's schedule, which the executor calls before each run. It also serves
+    the program's earlier schedule, since the executor knows of only one. With the `key` of one of
+    our steps, it posts the rate for the operator `declared_rate`."""
 
-    def __init__(self, schedule: LRScheduler, key: int, earlier: Callable[[], None] | None) -> None:
+    def __init__(self, schedule: Any, key: int | None, earlier: Callable[[], None] | None) -> None:
         vars(self).update(_schedule=schedule, _key=key, _earlier=earlier)
 
     def __call__(self) -> float:
         if self._earlier is not None:
             self._earlier()
+        if self._key is None:
+            return float(self._schedule())
         rate = checks.real("the learning rate", float(self._schedule()), "()", -math.inf)
         ops.post_rate(self._key, rate)
         return rate
@@ -50,7 +52,7 @@ class _Publisher:
         setattr(self._schedule, name, value)
 
 
-def _writer(schedule: LRScheduler, variable: Any) -> Callable[[], None]:
+def _writer(schedule: Callable[[], float], variable: Any) -> Callable[[], None]:
     name, dtype = variable.name, convert_dtype(variable.dtype)
 
     def write() -> None:
@@ -64,6 +66,24 @@ def _writer(schedule: LRScheduler, variable: Any) -> Callable[[], None]:
     return write
 
 
+def _schedule_of(program: Any) -> Any:
+    if "lr_scheduler" not in vars(program):
+        raise AttributeError("this program has no lr_scheduler")
+    return vars(program)["lr_scheduler"]
+
+
+def _set_schedule(program: Any, schedule: Any) -> None:
+    """A later stock optimizer assigns its own schedule, which would stop ours for good."""
+    old = vars(program).get("lr_scheduler")
+    if type(old) is _Publisher and type(schedule) is not _Publisher:
+        schedule = _Publisher(schedule, None, _writer(old, program.lr_var))
+    vars(program)["lr_scheduler"] = schedule
+
+
+# For a program without one of our schedules, it acts as the plain attribute does.
+_SCHEDULE = property(_schedule_of, _set_schedule, lambda program: vars(program).pop("lr_scheduler"))
+
+
 def exact_rate(optimizer: Any, key: int) -> Any:
     main, rate = paddle.static.default_main_program(), optimizer._learning_rate
     earlier = _writer(main.lr_scheduler, main.lr_var) if hasattr(main, "lr_scheduler") else None
@@ -71,6 +91,7 @@ def exact_rate(optimizer: Any, key: int) -> Any:
         stock.Optimizer._create_global_learning_rate(optimizer)
     stocks = optimizer._global_learning_rate()
     if isinstance(rate, LRScheduler):
+        type(main).lr_scheduler = _SCHEDULE
         main.lr_scheduler = _Publisher(rate, key, earlier)
         main.lr_var, main.lr_name = stocks, stocks.name
         exact = paddle.zeros([1, 1], "float64")
